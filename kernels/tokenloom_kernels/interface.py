@@ -1,0 +1,165 @@
+"""What a kernel set must do. `reference.py` says what each operation computes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from enum import Enum
+
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.layout import PAGE_SIZE
+
+
+class WeightFormat(Enum):
+    F32 = torch.float32
+    F16 = torch.float16
+    BF16 = torch.bfloat16
+
+
+class Activation(Enum):
+    SILU = "silu"
+    GELU_TANH = "gelu_tanh"
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix of `outputs` by `inputs`, with its bias, laid out as the set that packed it likes."""
+
+    data: Tensor
+    bias: Tensor | None
+    format: WeightFormat
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm when `centered`. The tensors are float32, on the device."""
+
+    scale: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one attention layer."""
+
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    # A row sees this many slots, its own included. None: all earlier ones.
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The ragged rows of one step, as contiguous int32 tensors on the device.
+
+    A pass is a run of rows that fill consecutive slots of one page list. Every shape but that of `lists`
+    follows from the number of rows, so a recorded step can be replayed on other contents. Padding rows
+    come last, belong to no pass, have the cache slot PADDING_SLOT and are 0 elsewhere.
+    """
+
+    tokens: Tensor
+    positions: Tensor
+    # Each row's place in its page list, and the same place in the pool: page * PAGE_SIZE + offset.
+    slots: Tensor
+    cache_slots: Tensor
+    # Where each row's page list starts in `lists`. The rows of one pass, and no others, share it.
+    page_starts: Tensor
+    # Each row's run lengths in `lists`: attended, hidden, attended, ... over slots 0 to its own.
+    # A row with none is causal.
+    mask_starts: Tensor
+    mask_counts: Tensor
+    # rows + 1 entries: each pass's first row, then the number of real rows, repeated to the end.
+    pass_starts: Tensor
+    lists: Tensor
+
+
+class Kernels(ABC):
+    """Activations are [rows, width] tensors of `dtype`. Their rows may be strided, their columns not."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    # Whether a row's results are the same bits in any batch.
+    reproducible: bool
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """Takes a checkpoint's [outputs, inputs] matrix, on the CPU, in any WeightFormat."""
+
+    @abstractmethod
+    def embed(self, table: Weight, ids: Tensor) -> Tensor:
+        """The table's rows, so that a tied output layer needs no second copy."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """`linear` with a float32 result. A set with narrower activations overrides it."""
+        return self.linear(x, weight)
+
+    @abstractmethod
+    def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        """Adds `add` to `residual` in place, and returns the sum normalized."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        """When `gated`, the first half of the columns is activated and multiplies the second."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor | None, cache: Tensor, batch: Batch, heads: Heads
+    ) -> None:
+        """Rotates the queries in place, and writes rotated keys and values to one layer's cache.
+
+        `rotary` is float32 [positions, width]: width / 2 cosines, then the sines. Element i of a head
+        pairs with element i + width / 2, and elements past `width` stay as they are.
+        """
+
+    @abstractmethod
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        """Each row attends to the slots that both its mask and the window allow.
+
+        Slots past a pass's last row may hold anything, NaN included. The result is finite for a padding
+        row, and 0 for a row that sees nothing.
+        """
+
+    @abstractmethod
+    def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
+        """target[target_rows] = source[source_rows], for int32 indices."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor, lists: Tensor, results: Tensor) -> None:
+        """Draws one token for each row of float32 `logits`, which it may overwrite.
+
+        `settings` and `results` are contiguous int32 tensors whose rows are SAMPLE_SETTINGS and
+        SAMPLE_RESULT records.
+        """
+
+    def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
+        """[layers, pages, keys then values, heads, a page's elements in the set's own order]."""
+        shape = (layers, pages, 2, heads.keys, PAGE_SIZE * heads.size)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+
+    def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:
+        """Copies pages in every layer. No page is both a source and a target. Never called in `replay`."""
+        cache[:, targets] = cache[:, sources]
+
+    def padded(self, rows: int) -> int:
+        """The size to pad a batch to, so that few recordings serve all sizes."""
+        return rows
+
+    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Does `work`, which a set may record once for each key and from then on replay.
+
+        So `work` may only call this set's operations and take views of tensors; it reads and writes the
+        same buffers whenever the key is the same, and none of its intermediate results outlive it.
+        """
+        work()

@@ -1,0 +1,112 @@
+"""The kernels in plain torch: slow, and short enough to be the definition that the others are tested by."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_kernels.interface import Activation, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
+from tokenloom_kernels.reference_sampler import sample_row
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    # torch picks a product's order of summation by its shape.
+    reproducible = False
+
+    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = self.cache_dtype = dtype
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        outputs, inputs = matrix.shape
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Weight(matrix.to(self.device, self.dtype), bias, WeightFormat(self.dtype), outputs, inputs)
+
+    def embed(self, table: Weight, ids: Tensor) -> Tensor:
+        return table.data[ids]
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return functional.linear(x, weight.data, weight.bias)
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.linear(x, weight).float()
+
+    def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        if add is not None:
+            residual += add
+        x = residual.float()
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.scale
+        return (x if norm.bias is None else x + norm.bias).to(self.dtype)
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        gate, up = x.float().chunk(2, -1) if gated else (x.float(), 1.0)
+        if activation is Activation.SILU:
+            return (functional.silu(gate) * up).to(self.dtype)
+        return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor | None, cache: Tensor, batch: Batch, heads: Heads
+    ) -> None:
+        by_head = qkv.unflatten(1, (-1, heads.size))
+        if rotary is not None:
+            cos, sin = rotary[batch.positions, None].chunk(2, -1)
+            rotated = by_head[:, : heads.queries + heads.keys, : rotary.shape[1]]
+            first, second = rotated.float().chunk(2, -1)
+            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+        real = batch.cache_slots != PADDING_SLOT
+        slots = batch.cache_slots[real]
+        keys_and_values = by_head[real, heads.queries :].unflatten(1, (2, heads.keys))
+        _by_slot(cache)[slots // PAGE_SIZE, slots % PAGE_SIZE] = keys_and_values
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        result = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+        for first, end in pairwise(batch.pass_starts.unique_consecutive().tolist()):
+            visible = _visible_slots(batch, first, end, heads.window)
+            slots = torch.arange(visible.shape[1], device=self.device)
+            pages = batch.lists[batch.page_starts[first] + slots // PAGE_SIZE]
+            stored = _by_slot(cache)[pages, slots % PAGE_SIZE].float()
+            keys, values = stored.repeat_interleave(heads.queries // heads.keys, 2).unbind(1)
+            by_head = queries[first:end].unflatten(1, (heads.queries, heads.size)).float()
+            scores = torch.einsum("rhd,shd->hrs", by_head, keys) * heads.scale
+            weights = scores.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0)
+            result[first:end] = torch.einsum("hrs,shd->rhd", weights, values).flatten(1)
+        return result
+
+    def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
+        target[target_rows] = source[source_rows]
+
+    def sample(self, logits: Tensor, settings: Tensor, lists: Tensor, results: Tensor) -> None:
+        records = settings.cpu().numpy().view(SAMPLE_SETTINGS)[:, 0]
+        host_lists = lists.cpu().numpy()
+        drawn = np.zeros((len(records), 1), SAMPLE_RESULT)
+        for row, record, result in zip(logits.cpu().numpy(), records, drawn[:, 0], strict=True):
+            sample_row(row, record, host_lists, result)
+        results.copy_(torch.from_numpy(drawn.view(np.int32)))
+
+
+def _by_slot(cache: Tensor) -> Tensor:
+    """One layer's cache as [pages, slots, keys then values, heads, head size]."""
+    return cache.unflatten(-1, (PAGE_SIZE, -1)).permute(0, 3, 1, 2, 4)
+
+
+def _visible_slots(batch: Batch, first: int, end: int, window: int | None) -> Tensor:
+    """[rows, slots] for one pass: true where the row attends to the slot."""
+    own = batch.slots[first:end, None]
+    slots = torch.arange(int(own[-1]) + 1, device=own.device)
+    visible = slots <= own
+    if window is not None:
+        visible &= slots > own - window
+    masks = zip(batch.mask_starts[first:end].tolist(), batch.mask_counts[first:end].tolist(), strict=True)
+    for row, (start, count) in enumerate(masks):
+        if count:
+            attended = torch.arange(count, device=own.device) % 2 == 0
+            mask = attended.repeat_interleave(batch.lists[start : start + count])
+            visible[row, : len(mask)] &= mask
+    return visible

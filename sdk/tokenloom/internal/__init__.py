@@ -1,0 +1,1 @@
+"""What the services and the command share. Not public, and not part of the client-only distribution."""
