@@ -1,0 +1,3 @@
+from tokenloom_cli.main import main
+
+main()
