@@ -5,7 +5,9 @@ import os
 import signal
 from typing import Any
 
-from tokenloom.internal.settings import ExecutorSettings, FrontendSettings, ServiceSettings
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.frontend_settings import FrontendSettings
+from tokenloom.internal.settings import ServiceSettings
 from tokenloom_cli import flags
 
 _FRONTEND = {setting.name: setting for setting in dataclasses.fields(FrontendSettings)}

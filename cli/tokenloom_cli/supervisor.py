@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.frontend_settings import FrontendSettings
 from tokenloom.internal.logs import configure_logs
-from tokenloom.internal.settings import ExecutorSettings, FrontendSettings
 from tokenloom.internal.startup import StartupError
 from tokenloom.internal.transport import check_port, join_address
 from tokenloom_cli.child import Child

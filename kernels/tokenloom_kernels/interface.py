@@ -15,6 +15,9 @@ class WeightFormat(Enum):
     F32 = torch.float32
     F16 = torch.float16
     BF16 = torch.bfloat16
+    # GGUF's blocks of 32 inputs: see `blocks.py`.
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
 
 
 class Activation(Enum):
@@ -56,6 +59,21 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class Adapters:
+    """The LoRA adapters that are loaded, and which one each row of a step runs with.
+
+    A site is one matrix of the checkpoint. `table` is int32 [slots, sites, 2]: an offset into `memory`,
+    which is a multiple of 16, and a rank, which is 0 where the adapter leaves the site alone. From that
+    offset `memory`, a flat tensor of `cache_dtype`, holds [rank, inputs] and then [rank, outputs].
+    """
+
+    # int32, one for each row. Slot 0 has rank 0 everywhere.
+    row_slots: Tensor
+    table: Tensor
+    memory: Tensor
+
+
+@dataclass(frozen=True)
 class Batch:
     """The ragged rows of one step, as contiguous int32 tensors on the device.
 
@@ -78,6 +96,8 @@ class Batch:
     # rows + 1 entries: each pass's first row, then the number of real rows, repeated to the end.
     pass_starts: Tensor
     lists: Tensor
+    # None when no row has one.
+    adapters: Adapters | None = None
 
 
 class Kernels(ABC):
@@ -92,11 +112,15 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        """Takes a checkpoint's [outputs, inputs] matrix, on the CPU, in any WeightFormat."""
+        """Takes a checkpoint's [outputs, inputs] matrix, on the CPU, in any float WeightFormat."""
 
     @abstractmethod
-    def embed(self, table: Weight, ids: Tensor) -> Tensor:
-        """The table's rows, so that a tied output layer needs no second copy."""
+    def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
+        """Takes a quantized matrix as GGUF stores it: uint8 [outputs, a row's bytes], on the CPU."""
+
+    @abstractmethod
+    def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
+        """The table's rows times `scale`, so that a tied output layer needs no second copy."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor: ...
@@ -104,6 +128,10 @@ class Kernels(ABC):
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         """`linear` with a float32 result. A set with narrower activations overrides it."""
         return self.linear(x, weight)
+
+    @abstractmethod
+    def add_adapters(self, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:
+        """Adds x @ down.T @ up to `y` in place, each row with its own adapter's pair. Ranks go up to 256."""
 
     @abstractmethod
     def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
@@ -115,12 +143,19 @@ class Kernels(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, cache: Tensor, batch: Batch, heads: Heads
+        self,
+        qkv: Tensor,
+        rotary: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         """Rotates the queries in place, and writes rotated keys and values to one layer's cache.
 
         `rotary` is float32 [positions, width]: width / 2 cosines, then the sines. Element i of a head
         pairs with element i + width / 2, and elements past `width` stay as they are.
+        `head_norms` are RMS norms with no bias, applied to each query head and each key head before that.
         """
 
     @abstractmethod
@@ -148,6 +183,14 @@ class Kernels(ABC):
         shape = (layers, pages, 2, heads.keys, PAGE_SIZE * heads.size)
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
+    def by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the whole cache's keys and values, each [layers, pages, slots, heads, head size].
+
+        A set that doesn't store a page slot by slot overrides it.
+        """
+        keys, values = cache.unflatten(-1, (PAGE_SIZE, -1)).transpose(3, 4).unbind(2)
+        return keys, values
+
     def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:
         """Copies pages in every layer. No page is both a source and a target. Never called in `replay`."""
         cache[:, targets] = cache[:, sources]
@@ -156,10 +199,10 @@ class Kernels(ABC):
         """The size to pad a batch to, so that few recordings serve all sizes."""
         return rows
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Does `work`, which a set may record once for each key and from then on replay.
+    def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:
+        """Does `work` on `rows` padded rows. A set may record it once for each size and key, then replay.
 
         So `work` may only call this set's operations and take views of tensors; it reads and writes the
-        same buffers whenever the key is the same, and none of its intermediate results outlive it.
+        same buffers whenever those are the same, and none of its intermediate results outlive it.
         """
         work()

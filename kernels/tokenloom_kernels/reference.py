@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_kernels.interface import Activation, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from tokenloom_kernels.blocks import dequantize
+from tokenloom_kernels.interface import (
+    Activation,
+    Adapters,
+    Batch,
+    Heads,
+    Kernels,
+    Norm,
+    Weight,
+    WeightFormat,
+)
 from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 from tokenloom_kernels.reference_sampler import sample_row
 
@@ -27,14 +37,26 @@ class ReferenceKernels(Kernels):
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return Weight(matrix.to(self.device, self.dtype), bias, WeightFormat(self.dtype), outputs, inputs)
 
-    def embed(self, table: Weight, ids: Tensor) -> Tensor:
-        return table.data[ids]
+    def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
+        return self.pack(dequantize(blocks, format), bias)
+
+    def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
+        return table.data[ids] * scale
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         return functional.linear(x, weight.data, weight.bias)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self.linear(x, weight).float()
+
+    def add_adapters(self, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:
+        inputs, outputs = x.shape[1], y.shape[1]
+        for slot in adapters.row_slots.unique().tolist():
+            offset, rank = adapters.table[slot, site].tolist()
+            pair = adapters.memory[offset : offset + rank * (inputs + outputs)].float()
+            down, up = pair[: rank * inputs].view(rank, inputs), pair[rank * inputs :].view(rank, outputs)
+            rows = adapters.row_slots == slot
+            y[rows] = (y[rows].float() + x[rows].float() @ down.T @ up).to(y.dtype)
 
     def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         if add is not None:
@@ -52,9 +74,19 @@ class ReferenceKernels(Kernels):
         return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, cache: Tensor, batch: Batch, heads: Heads
+        self,
+        qkv: Tensor,
+        rotary: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         by_head = qkv.unflatten(1, (-1, heads.size))
+        if head_norms is not None:
+            queries, keys, _ = by_head.split([heads.queries, heads.keys, heads.keys], 1)
+            queries.copy_(self.norm(queries, head_norms[0]))
+            keys.copy_(self.norm(keys, head_norms[1]))
         if rotary is not None:
             cos, sin = rotary[batch.positions, None].chunk(2, -1)
             rotated = by_head[:, : heads.queries + heads.keys, : rotary.shape[1]]

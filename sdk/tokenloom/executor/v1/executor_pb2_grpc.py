@@ -46,6 +46,11 @@ class ExecutorServiceStub(object):
                 request_serializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.Administer = channel.unary_unary(
+                '/tokenloom.executor.v1.ExecutorService/Administer',
+                request_serializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerResponse.FromString,
+                _registered_method=True)
 
 
 class ExecutorServiceServicer(object):
@@ -54,17 +59,24 @@ class ExecutorServiceServicer(object):
     """
 
     def Link(self, request_iterator, context):
-        """One stream for each frontend. It opens with a Hello, which is answered with a Welcome once the
-        model is loaded, or with FAILED_PRECONDITION if the two don't fit. When the stream ends, all
-        of its work is dropped.
+        """A frontend keeps one stream for all its generations. Sessions, scorings and embeddings, whose
+        messages can be large, share a second one, so that they never hold up tokens. A stream opens
+        with a Hello, which is answered with a Welcome once the model is loaded, or with
+        FAILED_PRECONDITION if the two don't fit. When a stream ends, all of its work is dropped.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStats(self, request, context):
-        """UNAVAILABLE until the model is loaded.
+        """These answer UNAVAILABLE until the model is loaded, and fail with a google.rpc.ErrorInfo.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Administer(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -81,6 +93,11 @@ def add_ExecutorServiceServicer_to_server(servicer, server):
                     servicer.GetStats,
                     request_deserializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsRequest.FromString,
                     response_serializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsResponse.SerializeToString,
+            ),
+            'Administer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Administer,
+                    request_deserializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerRequest.FromString,
+                    response_serializer=tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -139,6 +156,33 @@ class ExecutorService(object):
             '/tokenloom.executor.v1.ExecutorService/GetStats',
             tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsRequest.SerializeToString,
             tokenloom_dot_executor_dot_v1_dot_executor__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Administer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.executor.v1.ExecutorService/Administer',
+            tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerRequest.SerializeToString,
+            tokenloom_dot_executor_dot_v1_dot_executor__pb2.AdministerResponse.FromString,
             options,
             channel_credentials,
             insecure,
