@@ -1,0 +1,63 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PORT ?= 50051
+
+BIN := .venv/bin
+PIP := $(BIN)/pip install --constraint constraints.txt
+# Tests and scripts call the tools by name. scripts/toolchains.sh fills .tools.
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+
+.PHONY: install run test test-kernels lint format stubs bench gpu-check soak
+
+install: .venv/has-runtime $(BIN)/tokenloom
+
+run: install
+	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)"
+
+test: install .venv/has-test
+	$(BIN)/pytest $(ARGS)
+
+test-kernels: install .venv/has-test
+	$(BIN)/pytest tests/kernels $(ARGS)
+
+# mypy reads the types of test-only packages such as pydantic.
+lint: install .venv/has-test .venv/has-lint
+	scripts/lint.sh
+
+format: .venv/has-lint
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+stubs: $(BIN)/pip
+	scripts/stubs.sh
+
+bench: install .venv/has-test
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+gpu-check: install .venv/has-test
+	$(PIP) "cupy-cuda13x>=14"
+	$(BIN)/python -m benchmarks.gpu.check $(ARGS)
+
+soak: install .venv/has-test
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+# Dependency groups came with pip 25.1.
+.venv/has-pip: | $(BIN)/pip
+	$(BIN)/pip install --quiet "pip>=25.1"
+	@touch $@
+
+.venv/has-runtime: pyproject.toml constraints.txt | .venv/has-pip
+	$(PIP) --group frontend --group executor
+	@touch $@
+
+.venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml constraints.txt | .venv/has-runtime
+	$(PIP) --quiet --group $*
+	@touch $@
+
+# Editable, so it never needs installing again.
+$(BIN)/tokenloom: | .venv/has-runtime
+	$(PIP) --quiet --no-deps --editable .
