@@ -1,4 +1,4 @@
-"""A model's files, from a folder or from the Hugging Face hub."""
+"""A model's files, from a folder, a GGUF file or the Hugging Face hub."""
 
 import hashlib
 import json
@@ -9,6 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from tokenloom.internal.gguf_file import GgufFile, read_gguf
 from tokenloom.internal.startup import StartupError
 
 
@@ -17,13 +18,25 @@ class ModelFiles:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        folder = Path(name).expanduser()
-        self._folder = folder if name and folder.is_dir() else None
-        if self._folder is None and folder.is_file():
-            raise StartupError(f"model {name!r} is a file: name the folder that holds config.json")
+        # A GGUF file is a whole model: `find` looks at nothing beside it.
+        self.gguf: GgufFile | None = None
+        try:
+            path = Path(name).expanduser()
+            self._folder = path if name and path.is_dir() else None
+            is_file = path.is_file()
+        except (OSError, RuntimeError) as error:
+            raise StartupError(f"model {name!r} can't be opened: {error}") from error
+        if self._folder is None and path.suffix.lower() == ".gguf":
+            self.gguf = read_gguf(path)
+        elif is_file:
+            raise StartupError(
+                f"model {name!r} is a file: name the folder that holds config.json, or a .gguf"
+            )
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
+        if self.gguf:
+            return None
         if self._folder is None:
             return self._download(filename)
         path = self._folder / filename
@@ -50,7 +63,7 @@ class ModelFiles:
         try:
             # From bytes, so that json itself tells UTF-8 with a byte-order mark and UTF-16 apart.
             value = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise StartupError(f"{path} isn't valid JSON: {error}") from error
         if not isinstance(value, dict):
             raise StartupError(f"{path} must hold a JSON object")
@@ -58,6 +71,8 @@ class ModelFiles:
 
     def config_digest(self) -> bytes:
         """Lets two services tell whether they were given the same model. Empty without a config.json."""
+        if self.gguf:
+            return self.gguf.digest
         config = self.read_json("config.json")
         return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).digest() if config else b""
 
