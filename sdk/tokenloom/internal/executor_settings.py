@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tokenloom.internal.settings import ServiceSettings, setting
+from tokenloom.internal.settings import ServerSettings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExecutorSettings(ServiceSettings):
+class ExecutorSettings(ServerSettings):
     port: int = setting("The port to listen on.", default=50052, at_least=1, at_most=65535)
     device: Literal["auto", "cpu", "cuda"] = setting(
         "Where the model runs. auto takes a GPU if one is usable.", default="auto"

@@ -20,3 +20,18 @@ class ServiceSettings:
     drain_seconds: float = setting(
         "How long open calls may go on after SIGTERM or Ctrl-C.", default=20.0, at_least=0
     )
+    otlp_endpoint: str | None = setting(
+        "Send traces to this OpenTelemetry collector's gRPC port, as in http://localhost:4317.", default=None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(ServiceSettings):
+    """What concerns one listening port. Under `tokenloom up`, that is the frontend's."""
+
+    port: int
+    tls_cert: str | None = setting("Serve TLS with this PEM certificate chain.", default=None)
+    tls_key: str | None = setting("The PEM private key of --tls-cert.", default=None)
+    tls_client_ca: str | None = setting(
+        "Mutual TLS: admit only callers with a certificate from an authority in this PEM file.", default=None
+    )
