@@ -21,10 +21,11 @@ def variable_name(setting: Setting) -> str:
 
 
 def with_flags(settings: Iterable[Setting]) -> Callable[[Command], Command]:
-    """Gives a command that takes `**values` one flag for each setting."""
+    """Gives a command that takes `**values` one flag for each setting, after its own."""
 
     def decorate(command: Command) -> Command:
-        parameters = [_parameter(setting) for setting in settings]
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters = [*own, *map(_parameter, settings)]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -34,7 +35,7 @@ def with_flags(settings: Iterable[Setting]) -> Callable[[Command], Command]:
 
 def build(kind: type[Settings], values: Mapping[str, Any]) -> Settings:
     """Takes the values that `kind` has a field for."""
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for setting in dataclasses.fields(kind):
         if setting.name in values:
             value = values[setting.name]

@@ -1,13 +1,14 @@
 """The `tokenloom` command and its subcommands."""
 
-import importlib.metadata
 import sys
 from typing import Annotated
 
 import typer
 
+import tokenloom
 from tokenloom.internal.startup import StartupError
-from tokenloom_cli import lifeline, services
+from tokenloom_cli import chat, health, lifeline, services, stats
+from tokenloom_cli.bench.command import bench
 
 # Typer's own tracebacks can print local variables, and those hold prompts.
 app = typer.Typer(
@@ -16,11 +17,15 @@ app = typer.Typer(
 app.command()(services.up)
 app.command()(services.frontend)
 app.command()(services.executor)
+app.command()(chat.chat)
+app.command()(health.health)
+app.command()(stats.stats)
+app.command()(bench)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"tokenloom {importlib.metadata.version('tokenloom')}")
+        print(f"tokenloom {tokenloom.__version__}")
         raise typer.Exit
 
 

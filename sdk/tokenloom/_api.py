@@ -1,0 +1,45 @@
+"""Every public name. The modules that define them are private, so that they can move."""
+
+from tokenloom._async_client import AsyncClient
+from tokenloom._callbacks import Action, Continue, Event, Outcome, Stop
+from tokenloom._client import Client
+from tokenloom._errors import (
+    AbortedError,
+    AccessDeniedError,
+    AlreadyExistsError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    MessageTooLargeError,
+    NotFoundError,
+    OverloadedError,
+    Retry,
+    TokenloomError,
+    UnavailableError,
+    UnimplementedError,
+)
+from tokenloom._options import GenerateOptions, Prompt, Schema, Tool
+from tokenloom._results import (
+    Choice,
+    Delta,
+    Embeddings,
+    FinishReason,
+    Generation,
+    Score,
+    Scores,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
+from tokenloom._streams import AsyncStream, Stream
+from tokenloom._tls import Tls
+
+__all__ = [
+    "AbortedError", "AccessDeniedError", "Action", "AlreadyExistsError", "AsyncClient", "AsyncStream",
+    "Choice", "Client", "Continue", "DeadlineExceededError", "Delta", "Embeddings", "Event",
+    "FailedPreconditionError", "FinishReason", "GenerateOptions", "Generation", "InternalError",
+    "InvalidArgumentError", "MessageTooLargeError", "NotFoundError", "Outcome", "OverloadedError", "Prompt",
+    "Retry", "Schema", "Score", "Scores", "Stop", "Stream", "Tls", "TokenLogprob", "TokenloomError", "Tool",
+    "ToolCall", "UnavailableError", "UnimplementedError", "Usage",
+]  # fmt: skip

@@ -1,0 +1,138 @@
+"""The asyncio client."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Self, TypeVar, Unpack, cast
+
+import grpc
+
+from tokenloom import _calls
+from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
+from tokenloom._connection import BaseClient, ReadinessWait
+from tokenloom._errors import TokenloomError, from_rpc_error, make_error
+from tokenloom._options import (
+    CallOptions,
+    ChatOptions,
+    DetokenizeOptions,
+    EmbedOptions,
+    GenerateOptions,
+    ModelOptions,
+    Prompt,
+    ScoreOptions,
+)
+from tokenloom._results import Embeddings, Generation, Scores
+from tokenloom._streams import AsyncStream, task_is_cancelled
+from tokenloom.v1 import admin_pb2, inference_pb2
+
+T = TypeVar("T")
+
+
+class AsyncClient(BaseClient):
+    """`Client` for asyncio, tied to the event loop of its first call. Cancelling a task cancels its call."""
+
+    _grpc = grpc.aio
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generation:
+        """The whole answer to text, token ids or a list of chat messages."""
+        return await self._run(_calls.generate(prompt, options))
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
+        """Starts a generation, and returns an iterator of its deltas."""
+        call = self._start(_calls.generate_stream(prompt, options), streaming=True)
+        return AsyncStream(call, options.get("n") or 1)
+
+    async def generate_with_callback(
+        self,
+        prompt: Prompt,
+        callback: Callable[[Event], Awaitable[Action | None] | Action | None],
+        **options: Unpack[GenerateOptions],
+    ) -> Outcome:
+        """Calls back with each delta. Stop cancels the request, and so does an exception, which passes on."""
+        stopped = False
+        async with self.stream(prompt, **options) as stream:
+            while not stopped and (event := await stream._next_event()):
+                action = callback(event)
+                stopped = cuts_short(await action if inspect.isawaitable(action) else action, event)
+        return outcome(stream.result, stopped)
+
+    async def score(
+        self, prompt: Prompt, continuations: Iterable[Prompt], **options: Unpack[ScoreOptions]
+    ) -> Scores:
+        """The log-probability of each continuation of the prompt."""
+        return await self._run(_calls.score(prompt, continuations, options))
+
+    async def embed(self, inputs: Iterable[Prompt], **options: Unpack[EmbedOptions]) -> Embeddings:
+        return await self._run(_calls.embed(inputs, options))
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
+        """The ids that `generate` would run for this prompt."""
+        return await self._run(_calls.tokenize(prompt, options))
+
+    async def detokenize(self, token_ids: Iterable[int], **options: Unpack[DetokenizeOptions]) -> str:
+        return await self._run(_calls.detokenize(token_ids, options))
+
+    async def list_models(self, **options: Unpack[CallOptions]) -> list[inference_pb2.Model]:
+        return await self._run(_calls.list_models(options))
+
+    async def stats(self, **options: Unpack[CallOptions]) -> list[admin_pb2.ExecutorStats]:
+        """One entry for each executor that the frontend knows."""
+        return await self._run(_calls.stats(options))
+
+    async def clear_prefix_cache(self, **options: Unpack[ModelOptions]) -> None:
+        await self._run(_calls.clear_prefix_cache(options))
+
+    async def close_session(self, session_id: str, **options: Unpack[CallOptions]) -> None:
+        """Ends anyone's session, by its id in `stats`."""
+        await self._run(_calls.close_session(session_id, options))
+
+    async def derive_adapter(
+        self,
+        base: str,
+        name: str,
+        seeds: Iterable[int],
+        weights: Iterable[float],
+        **options: Unpack[ModelOptions],
+    ) -> None:
+        """Writes base + sum(weights[i] * noise(seeds[i])) as a new adapter."""
+        await self._run(_calls.derive_adapter(base, name, seeds, weights, options))
+
+    async def check_health(self, **options: Unpack[CallOptions]) -> None:
+        """Raises unless the service says SERVING."""
+        await self._run(_calls.check_health(options))
+
+    async def wait_until_ready(self, timeout: float | None = None) -> None:
+        """Checks health until it passes. After `timeout` seconds, raises the last check's error."""
+        wait = ReadinessWait(timeout)
+        while True:
+            try:
+                return await self.check_health(timeout=wait.check_seconds())
+            except TokenloomError as error:
+                await asyncio.sleep(wait.pause_after(error))
+
+    @property
+    def channel(self) -> grpc.aio.Channel:
+        """For the stubs in `tokenloom.v1`. Pass them `call_arguments()`."""
+        return cast(grpc.aio.Channel, self._connect())
+
+    async def aclose(self) -> None:
+        """Cancels any open calls."""
+        if channel := self._release():
+            await channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _run(self, call: _calls.Call[T]) -> T:
+        try:
+            response = await self._start(call)
+        except grpc.RpcError as error:
+            raise from_rpc_error(error) from None
+        except asyncio.CancelledError:
+            if task_is_cancelled():
+                raise
+            raise make_error(grpc.StatusCode.CANCELLED, "the client was closed") from None
+        return call.read(response)
