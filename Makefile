@@ -35,7 +35,7 @@ bench: install .venv/has-test
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 gpu-check: install .venv/has-test
-	$(PIP) "cupy-cuda13x>=14"
+	$(PIP) --group cuda
 	$(BIN)/python -m benchmarks.gpu.check $(ARGS)
 
 soak: install .venv/has-test

@@ -15,7 +15,8 @@ _EXECUTOR = {setting.name: setting for setting in dataclasses.fields(ExecutorSet
 _SHARED = {setting.name for setting in dataclasses.fields(ServiceSettings)} - {"host"}
 # Under `up`, any other name that both services have, such as `port`, is the frontend's.
 _UP_EXECUTOR = {name: s for name, s in _EXECUTOR.items() if name in _SHARED or name not in _FRONTEND}
-_UP_FRONTEND = {name: s for name, s in _FRONTEND.items() if name != "executor"}
+# `up` makes the link between the two itself, on loopback.
+_UP_FRONTEND = {n: s for n, s in _FRONTEND.items() if n != "executor" and not n.startswith("executor_tls")}
 
 
 @flags.with_flags((_UP_FRONTEND | _UP_EXECUTOR).values())
