@@ -20,10 +20,28 @@ class Shape:
     context_length: int
 
 
+@dataclass(frozen=True)
+class Site:
+    """A matrix that an adapter can change."""
+
+    # Its column of `Adapters.table`.
+    index: int
+    inputs: int
+    outputs: int
+
+
 class Model(ABC):
     """Its methods call only its kernel set and take views, so that the set can record and replay them."""
 
     shape: Shape
+    # config.json's `model_type`.
+    architecture: str
+    # What holds most of the layers' weights in memory: f32, f16, bf16, q8_0 or q4_0.
+    weight_format: str
+    # As ModelFiles.config_digest gives it.
+    config_digest: bytes
+    # By the matrix's bare name, such as `layers.0.mlp.up_proj`.
+    sites: dict[str, Site]
     # How Embed pools when a request doesn't say: by the mean, or else by the last token.
     pools_by_mean: bool = False
 

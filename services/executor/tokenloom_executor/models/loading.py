@@ -1,0 +1,84 @@
+"""From the executor's settings to a Model. Every failure is a StartupError of one line."""
+
+import torch
+
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.model_files import ModelFiles
+from tokenloom.internal.startup import StartupError
+from tokenloom_executor.checkpoints.config import Config
+from tokenloom_executor.checkpoints.gguf_config import gguf_config
+from tokenloom_executor.checkpoints.gguf_tensors import GgufCheckpoint
+from tokenloom_executor.checkpoints.interface import Checkpoint
+from tokenloom_executor.checkpoints.random_weights import RandomCheckpoint
+from tokenloom_executor.checkpoints.safetensors_files import SafetensorsCheckpoint
+from tokenloom_executor.models.decoder import Decoder
+from tokenloom_executor.models.families import FAMILIES
+from tokenloom_executor.models.interface import Model
+from tokenloom_executor.models.packing import Packer, vocabulary_tables
+from tokenloom_executor.models.progress import loading_progress
+from tokenloom_kernels.interface import Kernels, WeightFormat
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_POOLING_FILE = "1_Pooling/config.json"
+
+
+def checkpoint_dtype(settings: ExecutorSettings) -> torch.dtype:
+    """The float type that the config names, else float32. Reads no weights."""
+    return _dtype(_read_config(ModelFiles(settings.model)))
+
+
+def load_model(settings: ExecutorSettings, kernels: Kernels, context_limit: int | None) -> Model:
+    files = ModelFiles(settings.model)
+    config = _read_config(files)
+    architecture = config.choice("model_type", FAMILIES)
+    config.refuse("quantization_config", "use_bidirectional_attention")
+    blueprint = FAMILIES[architecture](config, context_limit)
+    pools_by_mean = _pools_by_mean(files, config)
+
+    checkpoint: Checkpoint
+    if settings.random_weights:
+        checkpoint = RandomCheckpoint(kernels.device, _dtype(config))
+    else:
+        checkpoint = GgufCheckpoint(files.gguf, config) if files.gguf else SafetensorsCheckpoint(files)
+    entries = [
+        *(table.weight for table in vocabulary_tables(blueprint, checkpoint)),
+        *blueprint.inner_entries(),
+    ]
+    checkpoint.check(entries)
+
+    quantize_to = None if settings.quantize == "none" else WeightFormat(settings.quantize)
+    try:
+        with loading_progress(entries) as advance:
+            model = Decoder(blueprint, Packer(checkpoint, kernels, quantize_to, advance), kernels)
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
+            error
+        ):
+            raise
+        problem = (
+            f"doesn't fit in the memory of {kernels.device}: try --quantize, or a lower --context-length"
+        )
+        raise StartupError(f"model {settings.model!r} {problem}") from error
+    model.architecture = architecture
+    model.config_digest = files.config_digest()
+    model.pools_by_mean = pools_by_mean
+    return model
+
+
+def _read_config(files: ModelFiles) -> Config:
+    if files.gguf:
+        return gguf_config(files.gguf)
+    return Config(str(files.require("config.json")), files.read_json("config.json") or {})
+
+
+def _dtype(config: Config) -> torch.dtype:
+    return _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), torch.float32)
+
+
+def _pools_by_mean(files: ModelFiles, config: Config) -> bool:
+    """sentence-transformers saves either the mode's name or a flag for each mode."""
+    if saved := files.read_json(_POOLING_FILE):
+        flags = [key.split("_")[2] for key, on in saved.items() if key.startswith("pooling_mode_") and on]
+        config = Config(str(files.require(_POOLING_FILE)), {"pooling_mode": "+".join(flags) or None, **saved})
+    return config.choice("pooling_mode", ("mean", "last", "lasttoken"), "last") == "mean"
