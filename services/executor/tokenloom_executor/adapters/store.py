@@ -1,0 +1,161 @@
+"""Hands out adapters by name, and does all file work on threads of its own."""
+
+import contextlib
+import json
+import math
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import safetensors.torch
+import structlog
+
+from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom.internal.startup import StartupError
+from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
+from tokenloom.v1.common_pb2 import Adapter
+from tokenloom_executor.adapters.arena import ALIGNMENT, Arena, Lease, lay_out
+from tokenloom_executor.adapters.directory import (
+    CONFIG_FILE,
+    WEIGHTS_FILE,
+    AdapterDirectory,
+    check_folder_name,
+    version_of,
+)
+from tokenloom_executor.adapters.noise import perturbed
+from tokenloom_executor.adapters.peft_folder import Lora, read_lora
+from tokenloom_executor.checkpoints.interface import is_finite
+from tokenloom_executor.models.interface import Model
+from tokenloom_kernels.interface import Kernels
+
+MAX_LOADED = 255
+MAX_SEEDS = 1024
+WAIT_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class _Key:
+    folder: Path
+    version: Hashable
+    # The seed and the scale.
+    noise: tuple[int, float] | None
+
+
+class AdapterStore:
+    def __init__(self, folder: str | None, megabytes: int, model: Model, kernels: Kernels) -> None:
+        self._directory = None if folder is None else AdapterDirectory(folder)
+        self._sites = model.sites
+        elements = megabytes * 2**20 // kernels.cache_dtype.itemsize if self._directory else ALIGNMENT
+        if elements >= 2**31:
+            most = (2**31 - 1) * kernels.cache_dtype.itemsize // 2**20
+            raise StartupError(f"--adapter-megabytes can be at most {most}, since offsets into it are 32-bit")
+        try:
+            self._arena = Arena(
+                MAX_LOADED + 1, len(model.sites), elements, kernels.cache_dtype, kernels.device
+            )
+        except RuntimeError as error:
+            raise StartupError(f"{kernels.device} has no room for --adapter-megabytes {megabytes}") from error
+        self.table, self.memory = self._arena.table, self._arena.memory
+        # Every member of a population reads the same files.
+        self._read = lru_cache(maxsize=1)(self._read_version)
+        # Two threads, so that a request for a loaded adapter never queues behind a load.
+        self._finder = ThreadPoolExecutor(1, "adapter-finder")
+        self._loader = ThreadPoolExecutor(1, "adapter-loader")
+        self._closed = False
+
+    def names(self) -> list[str]:
+        return self._directory.names() if self._directory else []
+
+    def acquire(self, adapter: Adapter) -> Future[Lease]:
+        """Fails with RequestError. The future can be cancelled at any time until it is done."""
+        future: Future[Lease] = Future()
+        future.add_done_callback(lambda _: self._arena.wake())
+        deadline = time.monotonic() + WAIT_SECONDS
+        name = adapter.name
+        noise = (adapter.noise_seed, adapter.noise_scale) if adapter.HasField("noise_seed") else None
+
+        def find() -> Lease | None:
+            folder = self._require_directory().find(name, "adapter.name")
+            key = _Key(folder, version_of(folder), noise)
+            if (lease := self._arena.lease(key)) is None:
+                self._loader.submit(self._settle, future, lambda: self._load(key, future, deadline))
+            return lease
+
+        self._finder.submit(self._settle, future, find)
+        return future
+
+    def derive(self, request: DeriveAdapterRequest) -> None:
+        """Blocks while it computes and writes."""
+        if len(request.seeds) > MAX_SEEDS:
+            raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_SEEDS}")
+        if len(request.weights) != len(request.seeds) or not all(map(math.isfinite, request.weights)):
+            raise bad_field(
+                "weights", f"must hold one finite number for each of the {len(request.seeds)} seeds"
+            )
+        check_folder_name(request.name, "name")
+        directory = self._require_directory()
+        base = directory.find(request.base, "base")
+        lora = perturbed(self._read(base, version_of(base)), request.seeds, request.weights)
+        if not all(map(is_finite, lora.tensors.values())):
+            raise bad_field("weights", "are so large that the result overflows")
+        files = {
+            CONFIG_FILE: json.dumps(lora.settings, indent=2).encode(),
+            WEIGHTS_FILE: safetensors.torch.save(lora.tensors, {"format": "pt"}),
+        }
+        directory.publish(request.name, files)
+
+    def close(self) -> None:
+        """Cancels what is still waiting, which would otherwise hold up the process's exit."""
+        self._closed = True
+        self._arena.wake()
+        self._finder.shutdown()
+        self._loader.shutdown()
+
+    def _require_directory(self) -> AdapterDirectory:
+        if self._directory is None:
+            raise RequestError("ADAPTER", "there are no adapters: the executor has no --adapter-dir")
+        return self._directory
+
+    def _read_version(self, folder: Path, version: Hashable) -> Lora:
+        return read_lora(folder, self._sites, len(self.memory))
+
+    def _load(self, key: _Key, future: Future[Lease], deadline: float) -> Lease:
+        if lease := self._arena.lease(key):
+            return lease
+        name, lora = key.folder.name, self._read(key.folder, key.version)
+        if key.noise:
+            lora = perturbed(lora, key.noise[:1], key.noise[1:])
+        image = lay_out(lora, len(self._sites), self.memory.dtype, repr(key.noise).encode())
+        if not is_finite(image.memory):
+            cause = "lora_alpha or noise_scale is too large" if key.noise else "lora_alpha is too large"
+            raise RequestError("BAD_ADAPTER", f"adapter {name!r} overflows {self.memory.dtype}: {cause}")
+        if len(image.memory) > len(self.memory):
+            raise RequestError("BAD_ADAPTER", f"adapter {name!r} needs more than --adapter-megabytes allows")
+        lease = self._arena.admit(
+            key, image, deadline - time.monotonic(), lambda: self._closed or future.done()
+        )
+        if lease is None:
+            raise RequestError(
+                "OVERLOADED", f"adapters in use fill --adapter-megabytes: no room for {name!r}"
+            )
+        return lease
+
+    def _settle(self, future: Future[Lease], work: Callable[[], Lease | None]) -> None:
+        lease = None
+        if self._closed:
+            future.cancel()
+        try:
+            if not future.done() and (lease := work()):
+                future.set_result(lease)
+        except InvalidStateError:
+            assert lease
+            lease.release()
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                structlog.get_logger().exception("an adapter failed to load")
+                error = RequestError("BAD_ADAPTER", f"the adapter failed to load: {type(error).__name__}")
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(error)
