@@ -21,7 +21,7 @@ class Assembler(ABC):
 
     @abstractmethod
     def finish(self, choice: inference_pb2.Choice, reason: inference_pb2.FinishReason) -> None:
-        """Takes the rest too, and sets `finish_reason`, where STOP may become TOOL_CALLS, and `stop_string`."""
+        """Takes the rest too, and sets `stop_string` and `finish_reason`: STOP may become TOOL_CALLS."""
 
 
 class Task(ABC):

@@ -1,0 +1,119 @@
+"""One choice's place in its grammar."""
+
+import copy
+from typing import NamedTuple
+
+import llguidance
+import numpy as np
+
+from tokenloom.internal.failures import RequestError
+from tokenloom_executor.constraints.reasoning import Phase, Place, ReasoningTags
+from tokenloom_executor.constraints.token_table import Mask, TokenTable
+
+
+def refusal(problem: str) -> RequestError:
+    return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem[:1000]}", field="constraint")
+
+
+class _State(NamedTuple):
+    place: Place
+    # How many tokens the matcher has taken.
+    matched: int = 0
+    # False if the output has begun an opening tag that the grammar has no room for.
+    fits: bool = True
+
+
+class Constraint:
+    """Not thread-safe, but forks share nothing that changes."""
+
+    def __init__(
+        self,
+        table: TokenTable,
+        matcher: llguidance.LLMatcher,
+        endings: Mask,
+        tags: ReasoningTags | None,
+        phase: Phase,
+    ) -> None:
+        self._table, self._matcher, self._endings, self._tags = table, matcher, endings, tags
+        # One for the start and one for each token, so that any number can be rolled back.
+        self._states = [_State(Place(phase))]
+        self._output: list[int] = []
+        self._by_grammar: Mask | None = None
+
+    def fork(self) -> "Constraint":
+        fork = copy.copy(self)
+        fork._matcher = self._matcher.deep_copy()
+        fork._states, fork._output = list(self._states), list(self._output)
+        return fork
+
+    def advance(self, token: int) -> None:
+        """Never raises: if the token doesn't fit, the next call of `allowed` does."""
+        place, matched, fits = self._states[-1]
+        if self._tags and place.phase is not Phase.ANSWER:
+            place = self._tags.after(place, token)
+        if place.phase is Phase.UNDECIDED:
+            fits = fits and self._matcher.validate_tokens([token]) == 1
+        if place.phase in (Phase.THINKING, Phase.GAP):
+            if matched:
+                self._matcher.rollback(matched)
+                self._by_grammar = None
+            matched, fits = 0, True
+        elif fits:
+            self._matcher.consume_token(token)
+            self._by_grammar = None
+            matched += 1
+        self._states.append(_State(place, matched, fits))
+        self._output.append(token)
+
+    def rollback(self, count: int) -> None:
+        if not count:
+            return
+        had = self._states[-1].matched
+        del self._states[-count:], self._output[-count:]
+        place, matched, _ = self._states[-1]
+        if place.phase is Phase.UNDECIDED:
+            # The matcher may since have forgotten these, on finding that they opened the reasoning.
+            self._matcher.rollback(had)
+            self._matcher.consume_tokens(self._output[:matched])
+        elif had > matched:
+            self._matcher.rollback(had - matched)
+        self._by_grammar = None
+
+    def allows(self, token: int) -> bool:
+        return 0 <= token < self._table.count and bool(self._mask()[token // 32] >> (token % 32) & 1)
+
+    def allowed(self) -> Mask | None:
+        """Not to be written to. None while any token may come."""
+        if self._states[-1].place.phase is Phase.THINKING and np.array_equal(
+            self._mask(), self._table.everything
+        ):
+            return None
+        mask = self._mask()
+        if self._matcher.is_error():
+            raise refusal(self._matcher.get_error())
+        if not mask.any():
+            raise refusal("no token can continue the output, other than one that would end it too soon")
+        return mask
+
+    @property
+    def complete(self) -> bool:
+        """Nothing but an ending can follow."""
+        return self._can_end() and not self._grammar_mask().any()
+
+    def _can_end(self) -> bool:
+        place, _, fits = self._states[-1]
+        return fits and place.phase is not Phase.THINKING and self._matcher.is_accepting()
+
+    def _grammar_mask(self) -> Mask:
+        if self._by_grammar is None:
+            everything = self._table.everything
+            words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            self._by_grammar = words[: len(everything)] & everything
+        return self._by_grammar
+
+    def _mask(self) -> Mask:
+        place, _, fits = self._states[-1]
+        mask = self._grammar_mask() if fits else np.zeros_like(self._endings)
+        if self._tags:
+            mask = self._tags.widen(place, mask)
+        return mask | self._endings if self._can_end() else mask & ~self._endings

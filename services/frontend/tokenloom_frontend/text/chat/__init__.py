@@ -1,0 +1,1 @@
+"""From a Chat message to the text of a prompt."""

@@ -1,0 +1,43 @@
+"""Writes tools, calls and results into ordinary messages, for a template that has no place for them."""
+
+import json
+from typing import Any
+
+from tokenloom_frontend.text.chat.messages import Message
+from tokenloom_frontend.text.tool_formats import ToolFormat
+
+
+def describe_tools(
+    messages: list[Message], tools: list[dict[str, Any]], form: ToolFormat, has_system: bool
+) -> list[Message]:
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    example = form.write([{"name": "function_name", "arguments": {"argument_name": "value"}}])
+    description = (
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\n"
+        f"To call one, write its name and its arguments in this form:\n{example}"
+    )
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
+    if has_system or first["role"] != "user":
+        return [{"role": "system" if has_system else "user", "content": description}, *messages]
+    return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
+
+
+def inline_calls(messages: list[Message], form: ToolFormat) -> list[Message]:
+    """Results in a row become one user message, since many templates want roles to alternate."""
+    inlined: list[Message] = []
+    results: list[str] = []
+    for message in [*messages, None]:
+        if message and message["role"] == "tool":
+            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            continue
+        if results:
+            inlined.append({"role": "user", "content": "\n".join(results)})
+            results = []
+        if message:
+            inlined.append(message := dict(message))
+            if calls := message.pop("tool_calls", None):
+                written = form.write([call["function"] for call in calls])
+                message["content"] = f"{message['content']}\n{written}" if message["content"] else written
+    return inlined

@@ -1,0 +1,18 @@
+"""The most that one request may bring. docs/text.md lists these."""
+
+from tokenloom.internal.failures import bad_field
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_STOP_STRINGS = 256
+MAX_STOP_STRING_CHARS = 4096
+MAX_GRAMMAR_CHARS = 1_000_000
+MAX_JSON_DEPTH = 100
+# CPU time of the rendering thread, so that a busy machine fails no request.
+MAX_TEMPLATE_SECONDS = 2.0
+MAX_TEMPLATE_CHARS = 64_000_000
+
+
+def check_count(field: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise bad_field(field, f"has {count} {unit}, and the limit is {limit}")

@@ -1,0 +1,74 @@
+"""Chooses the tokenizer and the chat template that the settings ask for."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from jinja2 import TemplateError
+
+from tokenloom.internal.frontend_settings import FrontendSettings
+from tokenloom.internal.model_files import ModelFiles
+from tokenloom.internal.startup import StartupError
+from tokenloom_frontend.text.chat.renderer import ChatRenderer
+from tokenloom_frontend.text.interface import TextModel
+from tokenloom_frontend.text.model import LoadedText
+from tokenloom_frontend.text.vocabulary import folder, tiktoken_ranks
+from tokenloom_frontend.text.vocabulary.gguf import gguf_templates, gguf_vocabulary
+from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
+from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
+
+
+def load_text(settings: FrontendSettings) -> TextModel:
+    """Blocks while files download and load. Raises StartupError."""
+    with _naming(f"the tokenizer of {settings.tokenizer or settings.model!r}"):
+        files = ModelFiles(settings.model)
+        vocabulary = _vocabulary(settings, files)
+        digest = files.config_digest()
+    with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
+        if settings.chat_template:
+            source = Path(settings.chat_template).expanduser().read_text(encoding="utf-8-sig")
+            if not source.strip():
+                raise ValueError("the file is empty")
+            vocabulary = dataclasses.replace(vocabulary, templates={"default": source})
+        chats = ChatRenderer(vocabulary, settings.tool_format)
+    return LoadedText(vocabulary, chats, digest)
+
+
+def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
+    eos_ids = folder.configured_eos_ids(files)
+    if settings.tokenizer:
+        vocabulary = _named_vocabulary(settings.tokenizer)
+        if not vocabulary.templates and files.gguf:
+            vocabulary = dataclasses.replace(vocabulary, templates=gguf_templates(files.gguf.metadata))
+        elif not vocabulary.templates:
+            vocabulary = folder.configured(vocabulary, files)
+    elif files.gguf:
+        return gguf_vocabulary(files.gguf.metadata)
+    elif settings.random_weights:
+        config = files.read_json("config.json") or {}
+        size = config.get("text_config", config).get("vocab_size")
+        if not isinstance(size, int):
+            raise ValueError("--random-weights needs a config.json with a vocab_size")
+        return synthetic_vocabulary(size, eos_ids)
+    else:
+        vocabulary = folder.folder_vocabulary(files)
+    return dataclasses.replace(vocabulary, eos_ids=vocabulary.eos_ids + eos_ids)
+
+
+def _named_vocabulary(name: str) -> Vocabulary:
+    if not name.startswith("tiktoken:"):
+        files = ModelFiles(name)
+        return gguf_vocabulary(files.gguf.metadata) if files.gguf else folder.folder_vocabulary(files)
+    name = name.removeprefix("tiktoken:")
+    if name.lower().endswith(".json"):
+        return tiktoken_ranks.described_encoding(Path(name).expanduser())
+    return tiktoken_ranks.named_encoding(name)
+
+
+@contextlib.contextmanager
+def _naming(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, TemplateError, RecursionError) as error:
+        raise StartupError(f"can't load {subject}: {' '.join(str(error).split())}") from error

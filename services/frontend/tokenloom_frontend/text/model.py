@@ -1,0 +1,132 @@
+"""The TextModel that a vocabulary and its chat templates make."""
+
+from collections.abc import Sequence
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.failures import bad_field
+from tokenloom.v1 import inference_pb2
+from tokenloom_frontend.text import grammar
+from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
+from tokenloom_frontend.text.interface import Encoded, Task, TextModel
+from tokenloom_frontend.text.output.pieces import OutputPieces, decode
+from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase
+from tokenloom_frontend.text.output.stop_strings import check_stop_strings
+from tokenloom_frontend.text.task import TextTask
+from tokenloom_frontend.text.vocabulary.spellings import unescape
+from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
+
+# Enough of a prompt's end to hold a reasoning tag and the whitespace after it.
+_TAIL_TOKENS = 16
+
+
+class LoadedText(TextModel):
+    def __init__(self, vocabulary: Vocabulary, chats: ChatRenderer, config_digest: bytes) -> None:
+        self._tokenizer = tokenizer = vocabulary.tokenizer
+        self._chats = chats
+        self._output = OutputPieces(tokenizer)
+        self.pieces = tokenizer.pieces
+        self.missing_ids = [token_id for token_id, piece in enumerate(self.pieces) if not piece]
+        self.special_ids = sorted(set(tokenizer.spellings.ids.values()))
+        self.eos_ids = [
+            token_id for token_id in dict.fromkeys(vocabulary.eos_ids) if token_id < len(self.pieces)
+        ]
+        self.config_digest = config_digest
+        self._reasons = chats.mentions_thinking or CLOSING.encode() in self.pieces
+        self._tag_ids = [self._ids_of_tag(tag) for tag in (OPENING, CLOSING)]
+
+    def encode(self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None = None) -> Encoded:
+        ids, chat = self._encode(prompt, field, token_limit)
+        return Encoded(ids, unescape(chat.escaped) if chat else "")
+
+    def encode_plain(self, text: str, field: str, token_limit: int | None = None) -> list[int]:
+        return self._tokenizer.encode([text], field, token_limit)
+
+    def decode(self, ids: Sequence[int], keep_special: bool) -> str:
+        text = decode(self.pieces if keep_special else self._output.visible, ids)
+        # After a BOS, the first space is the tokenizer's own. Anywhere else, it may be the text's.
+        bos = list(self._tokenizer.leading_ids)
+        whole = self._tokenizer.adds_space and bos and list(ids[: len(bos)]) == bos
+        return text.removeprefix(" ") if whole else text
+
+    def prepare(self, request: inference_pb2.GenerateRequest, token_limit: int) -> Task:
+        stop_strings = check_stop_strings(request.stopping.strings)
+        lark = grammar.constraint_grammar(request.constraint)
+        ids, chat = self._encode(request.prompt, "prompt", token_limit)
+
+        wanted = request.prompt.chat
+        functions = [tool["function"] for tool in chat.tools] if chat else []
+        if wanted.tool_name or wanted.tool_mode == inference_pb2.TOOL_MODE_REQUIRED:
+            if lark:
+                raise bad_field("constraint", "can't be combined with a required or named tool")
+            forced = [function for function in functions if wanted.tool_name in ("", function["name"])]
+            special_ids = self._tokenizer.spellings.ids
+            lark = grammar.tool_grammar(forced, self._chats.tool_format, not wanted.tool_name, special_ids)
+        elif wanted.tool_mode == inference_pb2.TOOL_MODE_NONE:
+            functions = []
+
+        phase = self._first_phase(ids, wanted, chat, constrained=bool(lark))
+        reasoning = None
+        if lark and phase is not Phase.ANSWER:
+            start_ids, end_ids = self._tag_ids
+            reasoning = executor_pb2.Reasoning(
+                start_ids=start_ids, end_ids=end_ids, open=phase is Phase.THINKING
+            )
+        return TextTask(
+            prompt=ids,
+            grammar=lark,
+            reasoning=reasoning,
+            pieces=self._output,
+            phase=phase,
+            tool_format=self._chats.tool_format,
+            tool_names=frozenset(function["name"] for function in functions),
+            stop_strings=stop_strings,
+            min_tokens=request.stopping.min_tokens,
+            seed=request.sampling.seed,
+        )
+
+    def _encode(
+        self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None
+    ) -> tuple[list[int], RenderedChat | None]:
+        tokenizer = self._tokenizer
+        match prompt.WhichOneof("kind"):
+            case "tokens":
+                return list(prompt.tokens.ids), None
+            case "text":
+                ids = tokenizer.encode(tokenizer.spellings.split(prompt.text), f"{field}.text", token_limit)
+                leading, trailing = list(tokenizer.leading_ids), list(tokenizer.trailing_ids)
+                if ids[: len(leading)] != leading:
+                    ids = leading + ids
+                return ids if ids[-len(trailing) :] == trailing else ids + trailing, None
+            case "chat":
+                chat = self._chats.render(prompt.chat, f"{field}.chat")
+                parts = [
+                    unescape(p) if isinstance(p, str) else p for p in tokenizer.spellings.split(chat.escaped)
+                ]
+                return tokenizer.encode(parts, f"{field}.chat", token_limit), chat
+        raise bad_field(field, "must hold text, tokens or a chat")
+
+    def _first_phase(
+        self, ids: list[int], wanted: inference_pb2.Chat, chat: RenderedChat | None, constrained: bool
+    ) -> Phase:
+        tail = decode(self.pieces, ids[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(OPENING):
+            return Phase.THINKING
+        if wanted.continue_last_message and (begun := wanted.messages[-1].content.lstrip()):
+            return Phase.THINKING if begun.startswith(OPENING) and CLOSING not in begun else Phase.ANSWER
+        if tail.endswith(CLOSING):
+            return Phase.ANSWER
+        # A constraint lets only a model that is known to reason, and hasn't been told not to, put it off.
+        if constrained:
+            thinks = self._reasons and not (chat and chat.variables.get("enable_thinking") is False)
+        else:
+            thinks = self._reasons or chat is not None
+        return Phase.UNDECIDED if thinks else Phase.ANSWER
+
+    def _ids_of_tag(self, tag: str) -> list[int]:
+        """Ids whose bytes are exactly the tag's, which encoding it alone may not give."""
+        if tag.encode() in self.pieces:
+            return [self.pieces.index(tag.encode())]
+        ids = self._tokenizer.encode([tag], "tag")
+        if decode(self.pieces, ids) == tag:
+            return ids
+        return [self.pieces.index(bytes([byte])) for byte in tag.encode() if bytes([byte]) in self.pieces]

@@ -1,0 +1,50 @@
+"""What one request's choices share: which stages their assemblers have, and how they are set."""
+
+import hashlib
+import itertools
+from dataclasses import dataclass, field
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom_frontend.text.interface import Assembler, Task
+from tokenloom_frontend.text.output.assembler import StagedAssembler
+from tokenloom_frontend.text.output.pieces import OutputPieces
+from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase, ReasoningSplitter
+from tokenloom_frontend.text.output.stop_strings import StopStrings
+from tokenloom_frontend.text.output.tool_calls import ToolCallParser
+from tokenloom_frontend.text.tool_formats import ToolFormat
+
+
+@dataclass(kw_only=True)
+class TextTask(Task):
+    prompt: list[int]
+    grammar: str
+    reasoning: executor_pb2.Reasoning | None
+    pieces: OutputPieces
+    # Where the output starts.
+    phase: Phase
+    tool_format: ToolFormat
+    # Empty if the output isn't searched for calls.
+    tool_names: frozenset[str]
+    stop_strings: list[str]
+    min_tokens: int
+    seed: int
+    _choices: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def __post_init__(self) -> None:
+        # The ids of calls differ between turns and choices, yet a repeated request gets the same answer.
+        identity = repr((self.prompt, self.seed)) if self.tool_names else ""
+        self._digest = hashlib.sha256(identity.encode()).digest()
+
+    def assembler(self) -> Assembler:
+        marker = self.pieces.marker
+        splitter = None
+        if self.phase is not Phase.ANSWER:
+            splitter = ReasoningSplitter(marker(OPENING), marker(CLOSING), self.phase, not self.grammar)
+        return StagedAssembler(
+            self.pieces,
+            splitter,
+            ToolCallParser(self.tool_format, self.tool_names, marker) if self.tool_names else None,
+            StopStrings(self.stop_strings) if self.stop_strings else None,
+            self.min_tokens,
+            self._digest + b"%d" % next(self._choices),
+        )

@@ -1,0 +1,77 @@
+"""A vocabulary from the files of a Hugging Face model."""
+
+from typing import Any
+
+import tokenizers
+
+from tokenloom.internal.model_files import ModelFiles
+from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
+from tokenloom_frontend.text.vocabulary.tiktoken_ranks import is_rank_file, llama3_encoding
+from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
+
+
+def folder_vocabulary(files: ModelFiles) -> Vocabulary:
+    config = _tokenizer_config(files)
+    if (description := files.read_text("tokenizer.json")) is not None:
+        try:
+            inner = tokenizers.Tokenizer.from_str(description)
+        except Exception as error:  # the library raises no narrower class
+            raise ValueError(f"tokenizer.json is damaged: {error}") from error
+        del description
+        return configured(Vocabulary(HuggingFaceTokenizer(inner, _named_tokens(config).values())), files)
+    for name in ("tokenizer.model", "original/tokenizer.model"):
+        if (path := files.find(name)) and is_rank_file(path):
+            return configured(llama3_encoding(path), files)
+    raise ValueError("it has no tokenizer.json and no Llama 3 tokenizer.model: name another with --tokenizer")
+
+
+def configured(vocabulary: Vocabulary, files: ModelFiles) -> Vocabulary:
+    """Adds the named tokens and the templates of a folder, which come before the vocabulary's own."""
+    config = _tokenizer_config(files)
+    named = _named_tokens(config)
+    eos_ids = vocabulary.eos_ids
+    if eos := named.get("eos_token"):
+        ids = vocabulary.tokenizer.encode(vocabulary.tokenizer.spellings.split(eos), "eos_token")
+        if len(ids) == 1:
+            eos_ids = ids + eos_ids
+    templates = folder_templates(files) or vocabulary.templates
+    return Vocabulary(vocabulary.tokenizer, eos_ids, vocabulary.named_tokens | named, templates)
+
+
+def folder_templates(files: ModelFiles) -> dict[str, str]:
+    if (default := files.read_text("chat_template.jinja")) is not None:
+        tool_use = files.read_text("additional_chat_templates/tool_use.jinja")
+        return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
+    found = _tokenizer_config(files).get("chat_template")
+    match found or (files.read_json("chat_template.json") or {}).get("chat_template"):
+        case None:
+            return {}
+        case str(source):
+            return {"default": source}
+        case list(entries) if all(isinstance(e, dict) and e.keys() >= {"name", "template"} for e in entries):
+            return {str(entry["name"]): str(entry["template"]) for entry in entries}
+    raise ValueError("chat_template must be a string, or a list of names and templates")
+
+
+def configured_eos_ids(files: ModelFiles) -> list[int]:
+    """Those of generation_config.json, or else of config.json."""
+    config = files.read_json("config.json") or {}
+    for source in (files.read_json("generation_config.json"), config, config.get("text_config")):
+        if source and (value := source.get("eos_token_id")) is not None:
+            ids = value if isinstance(value, list) else [value]
+            if any(type(token_id) is not int for token_id in ids):
+                raise ValueError(f"eos_token_id must be an id or a list of ids, not {value!r}")
+            return [token_id for token_id in ids if token_id >= 0]
+    return []
+
+
+def _tokenizer_config(files: ModelFiles) -> dict[str, Any]:
+    config = files.read_json("tokenizer_config.json") or {}
+    if "added_tokens_decoder" in config:
+        return config
+    return (files.read_json("special_tokens_map.json") or {}) | {k: v for k, v in config.items() if v}
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    values = {key: v.get("content") if isinstance(v, dict) else v for key, v in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
