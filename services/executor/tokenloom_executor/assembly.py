@@ -1,0 +1,95 @@
+"""From settings to a runner that is ready."""
+
+import structlog
+import torch
+
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.startup import StartupError
+from tokenloom_executor.adapters import AdapterStore
+from tokenloom_executor.models import checkpoint_dtype, load_model
+from tokenloom_executor.models.interface import Model
+from tokenloom_executor.running.model_runner import ModelRunner
+from tokenloom_executor.running.sizing import choose_limits
+from tokenloom_executor.running.warm_up import warm_up
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.layout import PAGE_SIZE
+from tokenloom_kernels.reference import ReferenceKernels
+
+log = structlog.get_logger()
+
+
+def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> ModelRunner:
+    kernels = kernels or choose_kernels(settings)
+    caps = [settings.context_length, settings.kv_pages and settings.kv_pages * PAGE_SIZE]
+    try:
+        model = load_model(settings, kernels, min(filter(None, caps), default=None))
+        adapters = None
+        if settings.adapter_dir is not None:
+            adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model, kernels)
+        if kernels.name == "cuda" and kernels.device.type == "cuda":
+            _check(kernels, model)
+        runner = ModelRunner(model, kernels, choose_limits(settings, model, kernels), adapters)
+        warm_up(runner)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(f"model {settings.model!r} doesn't fit in {kernels.device.type} memory") from error
+    limits = runner.limits
+    log.info(
+        "model loaded",
+        kernels=kernels.name,
+        device=str(kernels.device),
+        kv_pages=limits.pages,
+        context_length=limits.context_length,
+        max_batch_tokens=limits.rows,
+    )
+    return runner
+
+
+def choose_kernels(settings: ExecutorSettings) -> Kernels:
+    obstacle = None if settings.device == "cpu" else _cuda_obstacle(settings)
+    if settings.device == "cuda" and obstacle:
+        raise StartupError(f"--device cuda can't be used: {obstacle}")
+    if obstacle and torch.cuda.is_available():
+        log.warning("serving on the CPU although there is a GPU", cause=obstacle)
+    on_cuda = settings.device != "cpu" and not obstacle
+    dtype = torch.float32
+    if on_cuda:
+        dtype = torch.float16 if checkpoint_dtype(settings) == torch.float16 else torch.bfloat16
+
+    if settings.kernels == "reference":
+        if settings.reproducible:
+            raise StartupError("--reproducible can't be combined with --kernels reference")
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        return ReferenceKernels("cuda" if on_cuda else "cpu", dtype)
+    # torch does only odd jobs from here on, and its idle threads would spin on the kernels' cores.
+    torch.set_num_threads(1)
+    if on_cuda:
+        from tokenloom_kernels.cuda import CudaKernels
+
+        return CudaKernels(dtype, settings.reproducible)
+    from tokenloom_kernels.cpu import CpuKernels
+
+    return CpuKernels(settings.threads)
+
+
+def _cuda_obstacle(settings: ExecutorSettings) -> str | None:
+    if not torch.cuda.is_available():
+        return "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+    if settings.kernels == "reference":
+        return None
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the kernels need compute capability 8.0 or later; --kernels reference doesn't"
+    try:
+        import cupy  # noqa: F401
+    except ImportError:
+        return "CuPy isn't installed: install the `cuda` extra"
+    return None
+
+
+def _check(kernels: Kernels, model: Model) -> None:
+    from tokenloom_kernels.self_check import KernelMismatch, check_kernels
+
+    try:
+        check_kernels(kernels, model.shape.heads)
+    except (KernelMismatch, ValueError) as error:
+        raise StartupError(f"{error}; --kernels reference serves without these kernels") from error

@@ -1,0 +1,173 @@
+"""The step loop."""
+
+import queue
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import structlog
+
+from tokenloom.internal.failures import RequestError
+from tokenloom_executor.link import Link
+from tokenloom_executor.running.interface import Runner
+from tokenloom_executor.scheduling import stalls
+from tokenloom_executor.scheduling.scheduler import Scheduler
+from tokenloom_executor.scheduling.step import Step
+from tokenloom_executor.stats import Stats
+
+# Before each retry of a step that met a transient error.
+RETRY_PAUSES = (0.05, 0.2, 0.8)
+# How long work may stand with nothing to run. A session may be about to free its pages.
+STALL_SECONDS = 5.0
+IDLE_POLL_SECONDS = 0.25
+# After this many good steps, a budget that was cut for a retry doubles again.
+RECOVERY_STEPS = 16
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+class Engine:
+    """One thread owns the scheduler and every job. Other threads reach them through `post` and `call`."""
+
+    def __init__(self, runner: Runner, policy: str = "balanced") -> None:
+        self.runner = runner
+        self.scheduler = Scheduler(runner.limits, policy)
+        self.stats = Stats()
+        self.links: set[Link] = set()
+        # Run before each plan, and a few times a second when idle.
+        self.chores: list[Callable[[], None]] = []
+        # Goes up as long as the loop is alive, busy or not.
+        self.turns = 0
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._stopping = False
+        self._retries = 0
+        self._stalled_since: float | None = None
+        self._step_began = 0.0
+
+    def post(self, action: Callable[[], None]) -> None:
+        self._inbox.put(action)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` between two steps, and waits for it."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function())
+            except RequestError as error:
+                future.set_exception(error)
+
+        self.post(run)
+        return future.result()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.post(lambda: None)
+
+    def run(self) -> None:
+        while not self._stopping:
+            if not self.turn():
+                try:
+                    action = self._inbox.get(timeout=IDLE_POLL_SECONDS)
+                except queue.Empty:
+                    continue
+                action()
+
+    def turn(self) -> bool:
+        """Starts one step and retires one. False if there was nothing to do."""
+        self.turns += 1
+        # Only what is there now, so that a flood of messages can't keep steps from running.
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        for chore in self.chores:
+            chore()
+        in_flight = self.scheduler.in_flight
+        earlier = bool(in_flight)
+        step = self.scheduler.plan()
+        # Answers that needed no step shouldn't wait for one.
+        self._flush()
+        if step is None and not earlier:
+            return self._check_for_stall()
+        self._stalled_since = None
+        if not earlier:
+            self._step_began = time.monotonic()
+
+        try:
+            if step is not None:
+                self.runner.submit(step.plan)
+        except Exception as error:
+            if not earlier or self._retire():
+                self._recover(error)
+        else:
+            sampled = (not earlier or self._retire()) and step is not None and self._sample(step)
+            if sampled and not self.runner.overlaps:
+                self._retire()
+        self._flush()
+        return True
+
+    def _sample(self, step: Step) -> bool:
+        for job, first, end in step.late:
+            if not job.done:
+                job.finish_draws(step.draws, first, end)
+        try:
+            self.runner.sample(step.draws)
+        except Exception as error:
+            self._recover(error)
+            return False
+        return True
+
+    def _retire(self) -> bool:
+        scheduler = self.scheduler
+        try:
+            outcome = self.runner.collect()
+        except Exception as error:
+            self._recover(error)
+            return False
+        now = time.monotonic()
+        self.stats.count_step(len(scheduler.in_flight[0].plan.tokens), now - self._step_began)
+        self._step_began, self._retries = now, 0
+        if self.stats.steps % RECOVERY_STEPS == 0:
+            scheduler.budget = min(2 * scheduler.budget, scheduler.limits.rows)
+        scheduler.retire(outcome)
+        self._flush()
+        return True
+
+    def _recover(self, error: Exception) -> None:
+        """Deals with the failure of the oldest step in flight. A later one is simply planned again."""
+        scheduler = self.scheduler
+        step = scheduler.in_flight[0]
+        transient = self.runner.recover(error)
+        scheduler.abandon()
+        # There is no telling what the step wrote.
+        scheduler.pool.forget_all()
+        if transient and self._retries < len(RETRY_PAUSES):
+            log.warning("retrying a step", error=type(error).__name__, rows=len(step.plan.tokens))
+            scheduler.budget = max(1, min(scheduler.budget, len(step.plan.tokens)) // 2)
+            time.sleep(RETRY_PAUSES[self._retries])
+            self._retries += 1
+            return
+        log.error("a step failed", rows=len(step.plan.tokens), exc_info=error)
+        self._retries, scheduler.budget = 0, scheduler.limits.rows
+        failure = RequestError("MODEL_FAILED", f"the forward pass failed with {type(error).__name__}")
+        for job, _, _ in step.entries:
+            if not job.done:
+                job.fail(failure)
+
+    def _check_for_stall(self) -> bool:
+        jobs = stalls.stalled_jobs(self.scheduler)
+        now = time.monotonic()
+        self._stalled_since = (self._stalled_since or now) if jobs else None
+        if self._stalled_since is None or now - self._stalled_since < STALL_SECONDS:
+            return False
+        error = stalls.diagnose(self.scheduler)
+        log.error("no progress", diagnosis=error.message)
+        for job in jobs:
+            if not job.done:
+                job.fail(error)
+        return True
+
+    def _flush(self) -> None:
+        for link in self.links:
+            link.flush()

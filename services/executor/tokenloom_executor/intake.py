@@ -1,0 +1,133 @@
+"""Turns what a frontend sends into jobs. Runs on the engine's thread."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.failures import RequestError
+from tokenloom.internal.tracing import Attributes, record_span
+from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom_executor.constraints import grammars_for
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.jobs.embedding import Embedding
+from tokenloom_executor.jobs.generation import Generation, Rules
+from tokenloom_executor.jobs.request import Request
+from tokenloom_executor.jobs.scoring import Scoring
+from tokenloom_executor.link import Link
+from tokenloom_executor.scheduling.prefix import PrefixKeys
+
+if TYPE_CHECKING:
+    from tokenloom_executor.adapters import Lease
+    from tokenloom_executor.constraints import Constraint
+
+NewGeneration = Callable[[Request, Rules, executor_pb2.Sequence], Generation]
+
+
+class Intake:
+    def __init__(self, engine: Engine, new_generation: NewGeneration = Generation) -> None:
+        self._engine = engine
+        self._new_generation = new_generation
+
+    def open(self, link: Link) -> None:
+        self._engine.links.add(link)
+
+    def close(self, link: Link) -> None:
+        for work in list(link.work.values()):
+            work.abort()
+        self._engine.links.discard(link)
+        link.hang_up()
+
+    def receive(self, link: Link, message: executor_pb2.LinkRequest) -> None:
+        for generation in message.generations:
+            self._generate(link, generation)
+        for scoring in message.scorings:
+            request = self._new_request(link, scoring.request_id, scoring.priority)
+            Scoring(request, scoring)
+            self._with_adapter(request, scoring.adapter, partial(self._start, request, scoring.cache_scope))
+        for embedding in message.embeddings:
+            request = self._new_request(link, embedding.request_id, embedding.priority)
+            by_default = not embedding.pooling and self._engine.runner.facts.pools_by_mean
+            Embedding(request, embedding, by_default or embedding.pooling == inference_pb2.POOLING_MEAN)
+            self._start(request, embedding.cache_scope, b"")
+        for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
+            if isinstance(work := link.work.get(sequence_id), Generation):
+                work.grant(credit)
+        for work_id in message.abort_ids:
+            if (work := link.work.get(work_id)) is not None:
+                work.abort()
+
+    def _new_request(self, link: Link, request_id: str, priority: common_pb2.Priority) -> Request:
+        return Request(self._engine.scheduler, self._engine.stats, link, request_id, priority)
+
+    def _generate(self, link: Link, message: executor_pb2.Generation) -> None:
+        request = self._new_request(link, message.request_id, message.priority)
+        rules = Rules(message, link.hello)
+        choices = [self._new_generation(request, rules, sequence) for sequence in message.sequences]
+        request.cleanups.append(partial(_trace, request, message.traceparent))
+
+        def start(adapter_digest: bytes, constraint: "Constraint | None" = None) -> None:
+            for choice in choices:
+                if constraint is not None and not choice.done:
+                    choice.constrain(constraint.fork())
+                if not choice.done:
+                    choice.finish_if_over()
+            self._start(request, message.cache_scope, adapter_digest)
+
+        def constrain(constraint: "Constraint") -> None:
+            self._with_adapter(request, message.adapter, lambda digest: start(digest, constraint))
+
+        if message.grammar:
+            self._after(request, grammars_for(link.hello).compile(message), constrain)
+        else:
+            self._with_adapter(request, message.adapter, start)
+
+    def _with_adapter(
+        self, request: Request, adapter: common_pb2.Adapter, then: Callable[[bytes], None]
+    ) -> None:
+        """Goes on, with the adapter's digest, once it is loaded."""
+
+        def hold(lease: "Lease") -> None:
+            request.adapter_slot = lease.slot
+            request.cleanups.append(lease.release)
+            then(lease.digest)
+
+        if adapter.name:
+            self._after(request, self._engine.runner.lease(adapter), hold, lambda lease: lease.release())
+        else:
+            then(b"")
+
+    def _after(
+        self,
+        request: Request,
+        future: Future[Any],
+        then: Callable[[Any], None],
+        discard: Callable[[Any], None] = lambda _: None,
+    ) -> None:
+        """Goes on when another thread has a result, unless the request has ended by then."""
+
+        def resume() -> None:
+            try:
+                (discard if request.closed else then)(future.result())
+            except RequestError as error:
+                request.fail(error)
+
+        future.add_done_callback(lambda _: self._engine.post(resume))
+
+    def _start(self, request: Request, scope: bytes, adapter_digest: bytes) -> None:
+        keys, previous = PrefixKeys.start(scope, adapter_digest), None
+        for job in [job for job in request.jobs if not job.done]:
+            # Choices and continuations share a prompt, which need only be hashed once.
+            if previous is None or not job.shares_prompt:
+                previous = keys.fork()
+                previous.end(job.tokens, job.prompt_length)
+            job.keys = previous.fork()
+            request.scheduler.add(job)
+
+
+def _trace(request: Request, traceparent: str) -> None:
+    attributes: Attributes = {"request_id": request.id, "cached_tokens": request.cached_tokens or 0}
+    failure = request.error.reason if request.error else ""
+    record_span(traceparent, "executor.generate", request.arrived, time.monotonic(), attributes, failure)

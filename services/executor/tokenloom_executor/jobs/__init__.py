@@ -1,0 +1,1 @@
+"""The producers of passes behind Generate, Score and Embed."""

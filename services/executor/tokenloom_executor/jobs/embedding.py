@@ -1,0 +1,49 @@
+"""Embed: pooled hidden states."""
+
+from array import array
+
+import numpy as np
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom_executor.jobs.answer import Part, Question
+from tokenloom_executor.jobs.request import Request, token_array
+from tokenloom_executor.scheduling.plan import Outcome, SumStates
+from tokenloom_executor.scheduling.step import Step
+
+
+class Embedding(Question):
+    def __init__(self, request: Request, message: executor_pb2.Embedding, by_mean: bool) -> None:
+        super().__init__(request, message.id)
+        self.normalize = message.normalize
+        self.parts = [_Input(self, token_array(tokens.ids), by_mean) for tokens in message.inputs]
+
+    def write(self, answer: executor_pb2.Answer) -> None:
+        for part in self.parts:
+            divisor = (float(np.linalg.norm(part.total)) or 1.0) if self.normalize else part.pooled
+            answer.embed.embeddings.add(values=(part.total / divisor).tolist())
+            answer.embed.usage.prompt_tokens += part.prompt_length
+            answer.embed.usage.cached_tokens += part.cached_tokens or 0
+
+
+class _Input(Part):
+    shares_prompt = False
+
+    def __init__(self, question: Question, tokens: "array[int]", by_mean: bool) -> None:
+        # The cache keeps only a prompt's last state, so a mean runs every row again.
+        self.pooled = len(tokens) if by_mean else 1
+        super().__init__(question, tokens, len(tokens), wanted=len(tokens) - self.pooled)
+        self.total = np.zeros(self.request.scheduler.limits.hidden_size)
+
+    def output_room(self, step: Step) -> int:
+        return step.rows_left if step.words_left >= len(self.pages) else 0
+
+    def add_outputs(self, step: Step, state: int, slot: int, count: int) -> int:
+        step.plan.reads.append(SumStates(state, count))
+        return len(step.plan.reads) - 1
+
+    def take_outputs(self, outcome: Outcome, first: int, count: int) -> None:
+        self.total += outcome.reads[first]
+        if not np.isfinite(self.total).all():
+            self.fail_not_finite()
+        elif self.wanted == len(self.tokens):
+            self.question.finish(self)

@@ -1,0 +1,119 @@
+"""The executor process: bind, load, serve, and stop."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import grpc
+import structlog
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from tokenloom.executor.v1 import executor_pb2_grpc
+from tokenloom.internal import transport
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.failures import RequestError
+from tokenloom.internal.logs import configure_logs
+from tokenloom.internal.tracing import configure_tracing
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.intake import Intake
+from tokenloom_executor.running.interface import Runner
+from tokenloom_executor.service import ExecutorService
+
+# Each open link and health watch holds one. They are only started as needed.
+GRPC_THREADS = 1024
+WATCH_SECONDS = 0.1
+
+log = structlog.get_logger()
+
+
+def _load_runner(settings: ExecutorSettings) -> Runner:
+    # torch takes seconds to import, and a port in use should be reported before that.
+    from tokenloom_executor.assembly import load_runner
+
+    return load_runner(settings)
+
+
+def serve(
+    settings: ExecutorSettings, build_runner: Callable[[ExecutorSettings], Runner] = _load_runner
+) -> None:
+    configure_logs("executor", settings)
+    configure_tracing("executor", settings)
+    service, checks = ExecutorService(settings.model), health.HealthServicer()
+    checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+    options = transport.server_options(transport.MAX_LINK_MESSAGE_BYTES)
+    server = grpc.server(ThreadPoolExecutor(GRPC_THREADS), options=options)
+    executor_pb2_grpc.add_ExecutorServiceServicer_to_server(service, server)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    address = transport.listen(server, settings)
+    server.start()
+    try:
+        engine = Engine(build_runner(settings), settings.policy)
+        service.start(engine, Intake(engine))
+        # Spares each later collection a walk over torch's million objects, in the middle of a step.
+        gc.freeze()
+        watch = _Watch(engine, settings.step_timeout_seconds, checks, server)
+        stop = threading.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: stop.set())
+        checks.set("", health_pb2.HealthCheckResponse.SERVING)
+        log.info("ready", address=address)
+        watch.until(stop.is_set)
+
+        log.info("draining")
+        checks.enter_graceful_shutdown()
+        service.drain()
+        deadline = time.monotonic() + settings.drain_seconds
+        watch.until(lambda: time.monotonic() > deadline or not any(link.work for link in list(engine.links)))
+        engine.stop()
+        watch.until(lambda: not watch.thread.is_alive())
+        for link in engine.links:
+            link.hang_up()
+    finally:
+        server.stop(grace=0.5).wait()
+
+
+class _Watch:
+    """Runs the engine on a thread of its own, and ends the process if that dies or hangs."""
+
+    def __init__(
+        self, engine: Engine, timeout: float, checks: health.HealthServicer, server: grpc.Server
+    ) -> None:
+        self._engine, self._timeout, self._checks, self._server = engine, timeout, checks, server
+        self._crashed = False
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.thread.start()
+
+    def until(self, done: Callable[[], bool]) -> None:
+        # Counts its own naps rather than the clock, so that a process that was suspended isn't taken to hang.
+        turns, still_seconds = self._engine.turns, 0.0
+        while not done():
+            time.sleep(WATCH_SECONDS)
+            still_seconds = still_seconds + WATCH_SECONDS if turns == self._engine.turns else 0.0
+            turns = self._engine.turns
+            if self._crashed:
+                # With no verdict on its work, the frontends resume it elsewhere.
+                self._exit(None)
+            if still_seconds > self._timeout:
+                message = f"a step has not returned in {self._timeout:g} seconds"
+                log.error(message)
+                self._exit(RequestError("NO_PROGRESS", message))
+
+    def _run(self) -> None:
+        try:
+            self._engine.run()
+        except BaseException:
+            log.exception("the engine can't go on")
+            self._crashed = True
+
+    def _exit(self, error: RequestError | None) -> NoReturn:
+        self._checks.enter_graceful_shutdown()
+        for link in list(self._engine.links):
+            link.hang_up(error)
+        self._server.stop(grace=1).wait(2)
+        # A normal exit would wait for the stuck thread's device.
+        os._exit(1)

@@ -1,0 +1,65 @@
+"""What the engine needs from whatever runs its plans."""
+
+from abc import ABC, abstractmethod
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tokenloom.internal.failures import RequestError
+from tokenloom.v1 import common_pb2
+from tokenloom_executor.scheduling.plan import Draws, Limits, Outcome, Plan
+
+if TYPE_CHECKING:
+    from tokenloom_executor.adapters import AdapterStore, Lease
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    config_digest: bytes = b""
+    reproducible: bool = True
+    rotary: bool = True
+    pools_by_mean: bool = False
+
+
+class Runner(ABC):
+    """Each step is a `submit`, a `sample` and a `collect`. Steps run, and are collected, in order."""
+
+    limits: Limits
+    facts: ModelFacts
+    adapters: "AdapterStore | None" = None
+    # Whether `submit` returns before the work is done. The engine then submits a step before it collects
+    # the one before.
+    overlaps: bool
+
+    def require_adapters(self) -> "AdapterStore":
+        if self.adapters is None:
+            raise RequestError(
+                "ADAPTER", "the executor has no adapters: it was started without --adapter-dir"
+            )
+        return self.adapters
+
+    def lease(self, adapter: common_pb2.Adapter) -> "Future[Lease]":
+        try:
+            return self.require_adapters().acquire(adapter)
+        except RequestError as error:
+            refusal: Future[Lease] = Future()
+            refusal.set_exception(error)
+            return refusal
+
+    @abstractmethod
+    def submit(self, plan: Plan) -> None: ...
+
+    @abstractmethod
+    def sample(self, draws: Draws) -> None:
+        """Completes the newest step."""
+
+    @abstractmethod
+    def collect(self) -> Outcome:
+        """Waits for the oldest step."""
+
+    @abstractmethod
+    def recover(self, error: Exception) -> bool:
+        """Lets go of every step after one has raised. True if a smaller step might succeed.
+
+        Raises if the device can't be used again.
+        """

@@ -1,0 +1,131 @@
+"""Runs plans on a model in this process."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom_executor.models.interface import Model
+from tokenloom_executor.running.buffers import Mirror, Words, indices
+from tokenloom_executor.running.interface import ModelFacts, Runner
+from tokenloom_executor.running.side_work import SideWork
+from tokenloom_executor.running.staging import BatchStaging, DrawStaging
+from tokenloom_executor.scheduling.plan import Draws, Limits, Outcome, Plan
+from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.layout import SAMPLE_RESULT
+
+if TYPE_CHECKING:
+    from tokenloom_executor.adapters import AdapterStore
+
+_RESULT_WORDS = SAMPLE_RESULT.itemsize // 4
+
+
+@dataclass
+class _Flight:
+    reads: list[Tensor]
+    results: Words = field(default_factory=lambda: np.empty(0, np.int32))
+    landed: torch.cuda.Event | None = None
+
+
+class ModelRunner(Runner):
+    """Keeps nothing about requests: a plan says all, so any step can be lost and planned again."""
+
+    def __init__(
+        self, model: Model, kernels: Kernels, limits: Limits, adapters: "AdapterStore | None" = None
+    ) -> None:
+        self.model = model
+        self.kernels = kernels
+        self.limits = limits
+        self.adapters = adapters
+        rotary = model.key_frequencies() is not None
+        self.facts = ModelFacts(model.config_digest, kernels.reproducible, rotary, model.pools_by_mean)
+        device = kernels.device
+        self.overlaps = device.type == "cuda"
+
+        max_rows, max_draws = kernels.padded(limits.rows), kernels.padded(limits.draws)
+        self._cache = kernels.new_cache(model.shape.layers, limits.pages, model.shape.heads)
+        self._states = self._new_states(limits.first_row_state + max_rows)
+        self._drawn_states = self._new_states(max_draws)
+        self._row_numbers = torch.arange(max(max_rows, max_draws), dtype=torch.int32, device=device)
+        self._batches = BatchStaging(max_rows, limits.words, device)
+        self._draws = DrawStaging(max_draws, limits.words, device)
+        self._results = Mirror(max_draws * _RESULT_WORDS, device)
+        self._result_rows = self._results.device.view(max_draws, _RESULT_WORDS)
+        self._drawn_tokens = self._result_rows[:, 0]
+        self._side_work = SideWork(model, kernels, self._cache, self._states)
+        self._flights: deque[_Flight] = deque()
+        # Recordings point at this runner's buffers, and another runner may share the kernel set.
+        self._key = object()
+
+    def submit(self, plan: Plan) -> None:
+        for edit in plan.edits:
+            self._side_work.edit(edit)
+        if plan.tokens:
+            self._forward(plan)
+        if plan.saves:
+            self._copy_states(self._states, plan.saves)
+        reads = [self._side_work.read(read).to("cpu", non_blocking=True) for read in plan.reads]
+        self._flights.append(_Flight(reads))
+
+    def sample(self, draws: Draws) -> None:
+        flight, kernels = self._flights[-1], self.kernels
+        if draws.states:
+            size = kernels.padded(len(draws.states))
+            states, settings, lists = self._draws.stage(draws, size)
+
+            def work() -> None:
+                hidden = self._drawn_states[:size]
+                kernels.copy_rows(hidden, self._row_numbers[:size], self._states, states)
+                kernels.sample(self.model.logits(hidden), settings, lists, self._result_rows[:size])
+
+            kernels.replay(size, (self._key, "sample"), work)
+            flight.results = self._results.download(len(draws.states) * _RESULT_WORDS)
+        if kernels.device.type == "cuda":
+            flight.landed = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            flight.landed.record()
+
+    def collect(self) -> Outcome:
+        flight = self._flights.popleft()
+        if flight.landed is not None:
+            flight.landed.synchronize()
+        results = flight.results.view(SAMPLE_RESULT)
+        return Outcome(results, results["token"].tolist(), [read.numpy() for read in flight.reads])
+
+    def recover(self, error: Exception) -> bool:
+        self._flights.clear()
+        if self.kernels.device.type == "cuda":
+            # An error that has poisoned the context is raised again here.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        # torch's CPU allocator and cuBLAS report a lack of memory as plain runtime errors.
+        shortages = ("can't allocate memory", "ALLOC_FAILED", "out of memory")
+        return isinstance(error, MemoryError) or any(words in str(error) for words in shortages)
+
+    def _forward(self, plan: Plan) -> None:
+        kernels, size = self.kernels, self.kernels.padded(len(plan.tokens))
+        adapters = self.adapters and (self.adapters.table, self.adapters.memory)
+        batch = self._batches.stage(plan, size, self._drawn_tokens, adapters)
+
+        def work() -> None:
+            inputs = self.model.embed(batch.tokens)
+            if plan.input_states:
+                self._copy_states(inputs, plan.input_states)
+            hidden, rows = self.model.forward(inputs, batch, self._cache), self._row_numbers[:size]
+            kernels.copy_rows(self._states[self.limits.first_row_state :], rows, hidden, rows)
+
+        if plan.input_states:
+            work()
+        else:
+            kernels.replay(size, (self._key, "forward", batch.adapters is not None), work)
+
+    def _copy_states(self, target: Tensor, sources_by_row: dict[int, int]) -> None:
+        both = indices([*sources_by_row, *sources_by_row.values()], self.kernels.device)
+        rows, sources = both.view(2, -1)
+        self.kernels.copy_rows(target, rows, self._states, sources)
+
+    def _new_states(self, count: int) -> Tensor:
+        kernels = self.kernels
+        return torch.empty(count, self.limits.hidden_size, dtype=kernels.dtype, device=kernels.device)

@@ -1,0 +1,31 @@
+"""Steps with no request behind them, run before the executor is ready."""
+
+from array import array
+
+from tokenloom.v1 import common_pb2
+from tokenloom_executor.running.model_runner import ModelRunner
+from tokenloom_executor.scheduling.sampling import draw_record
+from tokenloom_executor.scheduling.step import Step
+
+
+def run_dummy_step(runner: ModelRunner, rows: int) -> None:
+    """Writes to page 0, so nobody may hold it."""
+    limits = runner.limits
+    step = Step(0, limits, rows)
+    record = draw_record(common_pb2.Sampling(), 0, limits.vocab_size, None)
+    for _ in range(rows):
+        state = step.add_pass([0], 0, array("i", [0]), 0)
+        if step.draws_left:
+            step.add_draw(state, record, 0)
+    step.plan.saves[0] = limits.first_row_state
+    runner.submit(step.plan)
+    runner.sample(step.draws)
+    runner.collect()
+
+
+def warm_up(runner: ModelRunner) -> None:
+    """Compiles the kernels, and on CUDA records a graph for each size of decode step, largest first."""
+    largest = min(runner.limits.rows, runner.limits.draws) if runner.overlaps else 1
+    sizes = {min(runner.kernels.padded(rows), largest) for rows in range(1, largest + 1)}
+    for rows in sorted(sizes, reverse=True):
+        run_dummy_step(runner, rows)

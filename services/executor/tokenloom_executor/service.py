@@ -1,0 +1,130 @@
+"""The gRPC face of the executor. Its methods run on gRPC's threads."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import partial
+
+import grpc
+
+from tokenloom.executor.v1 import executor_pb2, executor_pb2_grpc
+from tokenloom.internal.failures import RequestError
+from tokenloom.internal.transport import PROTOCOL_VERSION
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.intake import Intake
+from tokenloom_executor.link import Link as FrontendLink
+from tokenloom_kernels.layout import MAX_TOP_LOGPROBS, PAGE_SIZE
+
+_NOT_READY = RequestError("NOT_READY", "the executor is loading its model")
+
+
+class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
+    """Exists before the model does, so that the port is bound and health answers while it loads."""
+
+    _engine: Engine
+    _intake: Intake
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._ready = threading.Event()
+        self._draining = False
+
+    def start(self, engine: Engine, intake: Intake) -> None:
+        self._engine, self._intake = engine, intake
+        self._ready.set()
+
+    def drain(self) -> None:
+        self._draining = True
+        for link in list(self._engine.links):
+            link.send(executor_pb2.LinkResponse(draining=True))
+
+    def Link(
+        self, request_iterator: Iterator[executor_pb2.LinkRequest], context: grpc.ServicerContext
+    ) -> Iterator[executor_pb2.LinkResponse]:
+        hello = next(request_iterator, executor_pb2.LinkRequest()).hello
+        while not self._ready.wait(0.2):
+            if not context.is_active():
+                return
+        if self._draining:
+            context.abort_with_status(RequestError("DRAINING", "the executor is stopping").to_status())
+        if mismatch := self._mismatch(hello):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
+        link = FrontendLink(hello)
+        self._engine.post(partial(self._intake.open, link))
+        threading.Thread(target=self._read, args=[link, request_iterator], daemon=True).start()
+        yield executor_pb2.LinkResponse(welcome=self._welcome())
+        yield from link.responses()
+
+    def GetStats(
+        self, request: executor_pb2.GetStatsRequest, context: grpc.ServicerContext
+    ) -> executor_pb2.GetStatsResponse:
+        """Reads the engine's counts from outside, so that it answers during a long or stuck step."""
+        self._require_ready(context)
+        engine = self._engine
+        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        response = engine.stats.to_message()
+        stats = response.stats
+        stats.model, stats.ready = self._model_name, not self._draining
+        stats.running = len(scheduler.steady) + len(scheduler.filling)
+        stats.waiting, stats.preemptions = len(scheduler.waiting), scheduler.preemptions
+        stats.total_pages, stats.free_pages = pool.total, pool.free
+        stats.cached_pages = min(pool.cached, pool.total - stats.free_pages)
+        stats.held_pages = pool.total - stats.free_pages - stats.cached_pages
+        if engine.runner.adapters is not None:
+            response.adapters.extend(engine.runner.adapters.names())
+        return response
+
+    def Administer(
+        self, request: executor_pb2.AdministerRequest, context: grpc.ServicerContext
+    ) -> executor_pb2.AdministerResponse:
+        self._require_ready(context)
+        engine = self._engine
+        try:
+            if request.HasField("clear_prefix_cache"):
+                engine.call(engine.scheduler.pool.forget_all)
+            elif request.HasField("derive_adapter"):
+                engine.runner.require_adapters().derive(request.derive_adapter)
+        except RequestError as error:
+            context.abort_with_status(error.to_status())
+        return executor_pb2.AdministerResponse()
+
+    def _require_ready(self, context: grpc.ServicerContext) -> None:
+        if not self._ready.is_set():
+            context.abort_with_status(_NOT_READY.to_status())
+
+    def _read(self, link: FrontendLink, messages: Iterator[executor_pb2.LinkRequest]) -> None:
+        try:
+            with contextlib.suppress(grpc.RpcError):
+                for message in messages:
+                    self._engine.post(partial(self._intake.receive, link, message))
+        finally:
+            self._engine.post(partial(self._intake.close, link))
+
+    def _mismatch(self, hello: executor_pb2.Hello) -> str | None:
+        runner = self._engine.runner
+        if hello.protocol_version != PROTOCOL_VERSION:
+            return (
+                f"the frontend speaks protocol {hello.protocol_version}, and the executor {PROTOCOL_VERSION}"
+            )
+        if hello.config_digest and hello.config_digest != runner.facts.config_digest:
+            return f"the executor serves {self._model_name!r}, whose config differs from the frontend's model"
+        if not 0 < hello.token_count <= runner.limits.vocab_size:
+            return (
+                f"the tokenizer has {hello.token_count} ids, but the output layer of "
+                f"{self._model_name!r} has {runner.limits.vocab_size} rows"
+            )
+        return None
+
+    def _welcome(self) -> executor_pb2.Welcome:
+        runner = self._engine.runner
+        welcome = executor_pb2.Welcome(protocol_version=PROTOCOL_VERSION)
+        model, limits = welcome.model, runner.limits
+        model.name, model.reproducible = self._model_name, runner.facts.reproducible
+        model.context_length, model.max_batch_tokens = limits.context_length, limits.rows
+        model.vocab_size, model.hidden_size, model.page_size = (
+            limits.vocab_size,
+            limits.hidden_size,
+            PAGE_SIZE,
+        )
+        model.limits.max_top_logprobs = MAX_TOP_LOGPROBS
+        return welcome

@@ -1,0 +1,95 @@
+"""Random requests, credits, aborts and faults against the toy runner, which knows every right answer."""
+
+import random
+
+import pytest
+
+from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner, expected_output
+from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom_executor import engine
+
+
+def random_prompt(rng, stems, longest):
+    stem = rng.choice(stems)[: rng.choice([1, 15, 16, 17, 32, 37, 48, 70])]
+    return (stem + [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([0, 0, 1, 20]))])[:longest]
+
+
+@pytest.mark.parametrize("batch", range(6))
+def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, monkeypatch):
+    monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
+    preemptions = sum(run_traffic(seed) for seed in range(25 * batch, 25 * batch + 25))
+    assert preemptions > 0
+
+
+def run_traffic(seed, **intake):
+    rng = random.Random(seed)
+    runner = ToyRunner(
+        pages=rng.choice([2, 5, 9, 40]),
+        rows=rng.choice([1, 3, 24, 64]),
+        draws=rng.choice([1, 3, 16]),
+        overlaps=rng.random() < 0.7,
+        words=rng.choice([1500, 1 << 20]),
+    )
+    rig = Rig(runner, rng.choice(["latency", "balanced", "throughput"]), **intake)
+    context = runner.limits.context_length
+    stems = [[rng.randrange(VOCAB_SIZE) for _ in range(70)] for _ in range(2)]
+    expected, credits, aborted, questions = {}, {}, set(), set()
+    faulty = rng.random() < 0.3
+
+    for _ in range(40):
+        action = rng.random()
+        if action < 0.35:
+            prompt, count = random_prompt(rng, stems, context - 1), rng.choice([1, 2, 10, 40])
+            endings, penalized = rng.choice([[], [7]]), rng.random() < 0.3
+            output = expected_output(prompt, min(count, context - len(prompt)), endings, penalized)
+            resumed = rng.randrange(len(output)) if rng.random() < 0.2 else 0
+            credit = rng.choice([1, 5, 1000])
+            ids = rig.generate(
+                prompt,
+                count,
+                n=(n := rng.choice([1, 1, 3])),
+                credit=credit,
+                output=output[:resumed],
+                ending_ids=endings,
+                priority=rng.randrange(4),
+                sampling={"frequency_penalty": float(penalized)},
+            )
+            for sequence in ids if n > 1 else [ids]:
+                expected[sequence], credits[sequence] = output[resumed:], max(0, credit - resumed)
+        elif action < 0.42:
+            inputs = [{"ids": random_prompt(rng, stems, context)} for _ in range(2)]
+            questions.add(question := rig.new_id())
+            rig.send(embeddings=[{"id": question, "inputs": inputs, "pooling": rng.choice([1, 2])}])
+        elif action < 0.5 and rig.link.work:
+            aborted.add(victim := rng.choice(sorted(rig.link.work)))
+            rig.send(abort_ids=[victim])
+        elif action < 0.6 and credits:
+            credits[sequence := rng.choice(sorted(credits))] = 1000
+            rig.send(credit_ids=[sequence], credits=[1000])
+        elif action < 0.63:
+            rig.pool.forget_all()
+        elif action < 0.68 and faulty:
+            runner.faults[rng.choice(["submit", "sample", "collect"])].append(
+                rng.choice([MemoryError, OSError])()
+            )
+        rig.turn(rng.choice([0, 1, 1, 5]))
+
+    # Whatever the readers that have stopped hold, everyone else gets all that they have credit for.
+    rig.settle()
+    for sequence, output in expected.items():
+        if sequence not in aborted and not isinstance(rig.endings.get(sequence), common_pb2.Failure):
+            assert rig.tokens[sequence] == output[: credits[sequence]], seed
+    rig.send(credit_ids=list(expected), credits=[1000] * len(expected))
+    rig.settle()
+    rig.assert_at_rest()
+    assert set(rig.answers) >= questions - aborted
+    for sequence, output in expected.items():
+        ending = rig.endings.get(sequence)
+        if isinstance(ending, common_pb2.Failure):
+            assert faulty and ending.reason == "MODEL_FAILED"
+        if sequence in aborted or isinstance(ending, common_pb2.Failure):
+            assert rig.tokens[sequence] == output[: len(rig.tokens[sequence])], seed
+        else:
+            assert rig.tokens[sequence] == output, seed
+            assert ending not in (None, inference_pb2.FINISH_REASON_ERROR)
+    return rig.scheduler.preemptions

@@ -1,0 +1,192 @@
+"""A runner with no model, and an engine driven by hand.
+
+A slot's "KV" is a hash of every token up to it, chained through the page list, so a wrong page, a stale slot
+or a misplaced token changes the output. Steps only run when they are collected, as late as a GPU might.
+"""
+
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.intake import Intake
+from tokenloom_executor.link import Link
+from tokenloom_executor.running.interface import ModelFacts, Runner
+from tokenloom_executor.scheduling.plan import Limits, Outcome
+from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
+
+VOCAB_SIZE = 50
+
+
+def mix(*values):
+    return zlib.crc32(repr(values).encode())
+
+
+def toy_token(state, position, history):
+    return mix(state, position, sum(history)) % VOCAB_SIZE
+
+
+def expected_output(prompt, count, ending_ids=(), penalized=False):
+    tokens, state = list(prompt), 0
+    for token in prompt:
+        state = mix(state, token)
+    for position in range(count):
+        tokens.append(toy_token(state, position, tokens if penalized else []))
+        state = mix(state, tokens[-1])
+        if tokens[-1] in ending_ids:
+            break
+    return tokens[len(prompt) :]
+
+
+class ToyRunner(Runner):
+    facts = ModelFacts()
+
+    def __init__(self, pages=64, rows=32, draws=16, overlaps=True, words=1 << 20):
+        self.limits = Limits(pages, 0, pages * PAGE_SIZE, VOCAB_SIZE, 1, rows, draws, words)
+        self.overlaps = overlaps
+        # For each of submit, sample and collect: what its next calls raise, None for no error.
+        self.faults = defaultdict(deque)
+        self.plans = []
+        self._steps = deque()
+        self._cache, self._states, self._drawn = {}, {}, []
+
+    def submit(self, plan):
+        self._maybe_fail("submit")
+        assert len(self._steps) < 2
+        assert len(plan.tokens) <= self.limits.rows
+        assert len(plan.lists) <= self.limits.words
+        self.plans.append(plan)
+        self._steps.append([plan, None])
+
+    def sample(self, draws):
+        self._maybe_fail("sample")
+        assert len(draws.states) <= self.limits.draws
+        assert len(draws.lists) <= self.limits.words
+        self._steps[-1][1] = draws
+
+    def collect(self):
+        self._maybe_fail("collect")
+        plan, draws = self._steps.popleft()
+        self._forward(plan)
+        results = np.zeros(len(draws.states), SAMPLE_RESULT)
+        records = np.frombuffer(draws.settings, SAMPLE_SETTINGS)
+        self._drawn = [
+            toy_token(self._states[state], position, draws.lists[r["history_start"] :][: r["history_count"]])
+            for state, position, r in zip(draws.states, draws.positions, records, strict=True)
+        ]
+        results["token"] = self._drawn
+        reads = [
+            np.array([sum(self._states[r.first + i] for i in range(r.count))], float) for r in plan.reads
+        ]
+        return Outcome(results, self._drawn, reads)
+
+    def recover(self, error):
+        # A lost step may have written anything to its slots.
+        for plan, _ in self._steps:
+            for _, slot, pages in self._rows(plan):
+                self._cache[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = "damaged"
+        self._steps.clear()
+        self._drawn = []
+        if isinstance(error, SystemError):
+            raise error
+        return isinstance(error, MemoryError)
+
+    def _maybe_fail(self, method):
+        if self.faults[method] and (error := self.faults[method].popleft()):
+            raise error
+
+    def _rows(self, plan):
+        row = 0
+        for count, first, start, _ in np.reshape(plan.passes, (-1, 4)).tolist():
+            for slot in range(first, first + count):
+                yield row, slot, plan.lists[start : start + slot // PAGE_SIZE + 1]
+                row += 1
+
+    def _forward(self, plan):
+        for edit in plan.edits:
+            assert not set(edit.targets) & set(edit.sources)
+            for target, source in zip(edit.targets, edit.sources, strict=True):
+                for offset in range(PAGE_SIZE):
+                    self._cache[target, offset] = self._cache.get((source, offset))
+        written = set()
+        for row, slot, pages in self._rows(plan):
+            places = [(pages[earlier // PAGE_SIZE], earlier % PAGE_SIZE) for earlier in range(slot + 1)]
+            assert places[-1] not in written
+            written.add(places[-1])
+            token = plan.tokens[row]
+            self._cache[places[-1]] = token if token >= 0 else self._drawn[~token]
+            state = 0
+            for place in places:
+                state = mix(state, self._cache.get(place))
+            self._states[self.limits.first_row_state + row] = state
+        for target, source in plan.saves.items():
+            self._states[target] = self._states[source]
+
+
+class Rig:
+    """Plays the frontend to an engine that turns only when told to."""
+
+    def __init__(self, runner=None, policy="throughput", token_count=VOCAB_SIZE, **intake):
+        self.runner = runner or ToyRunner()
+        self.engine = Engine(self.runner, policy)
+        self.scheduler, self.pool = self.engine.scheduler, self.engine.scheduler.pool
+        self.intake = Intake(self.engine, **intake)
+        self.link = Link(executor_pb2.Hello(token_count=token_count))
+        self.link.send = lambda response: self._receive(response.step)
+        self.intake.open(self.link)
+        self.tokens, self.scores = defaultdict(list), defaultdict(list)
+        self.cached, self.endings, self.answers = {}, {}, {}
+        self._last_id = 0
+
+    def new_id(self):
+        self._last_id += 1
+        return self._last_id
+
+    def send(self, **fields):
+        self.intake.receive(self.link, executor_pb2.LinkRequest(**fields))
+
+    def generate(self, prompt, max_tokens, n=1, credit=1 << 30, output=(), **fields):
+        """Returns the sequence's id, or a list of them if there are several."""
+        sequences = [{"id": self.new_id(), "choice": i, "credit": credit, "output": output} for i in range(n)]
+        self.send(
+            generations=[{"prompt": prompt, "max_tokens": max_tokens, "sequences": sequences, **fields}]
+        )
+        return [sequence["id"] for sequence in sequences] if n > 1 else sequences[0]["id"]
+
+    def turn(self, count=1):
+        for _ in range(count):
+            self.engine.turn()
+
+    def settle(self):
+        for _ in range(100_000):
+            if not self.engine.turn():
+                return
+        raise AssertionError("the engine never came to rest")
+
+    def run(self, *arguments, **keywords):
+        """Generates to the end, and returns the id."""
+        sequence = self.generate(*arguments, **keywords)
+        self.settle()
+        return sequence
+
+    def assert_at_rest(self):
+        assert not (self.scheduler.running or self.scheduler.waiting or self.scheduler.in_flight)
+        assert not (self.link.work or self.pool.promised)
+        assert self.pool.available == self.pool.total
+
+    def _receive(self, step):
+        self.cached.update(zip(step.started_ids, step.cached_tokens, strict=True))
+        for sequence, token in zip(step.sequence_ids, step.token_ids, strict=True):
+            assert sequence not in self.endings
+            self.tokens[sequence].append(token)
+        for scores in step.scores:
+            self.scores[step.sequence_ids[scores.entry]].append(scores)
+        ids, endings = [*step.finished_ids, *step.failed_ids], [*step.finish_reasons, *step.failures]
+        for sequence, ending in zip(ids, endings, strict=True):
+            assert sequence not in self.endings
+            self.endings[sequence] = ending
+        for answer in step.answers:
+            assert answer.id not in self.answers
+            self.answers[answer.id] = answer
