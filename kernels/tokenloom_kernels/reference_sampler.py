@@ -34,20 +34,25 @@ def sample_row(logits: Floats, settings: np.void, lists: Ints, result: np.void) 
 def adjusted_scores(logits: Floats, settings: np.void, lists: Ints) -> Floats:
     """The logits after bias, constraint and penalties. An id that can't be drawn has -inf."""
     scores = logits[: settings["token_count"]].copy()
+
+    def known(ids: Ints) -> npt.NDArray[np.bool_]:
+        """A request may hold ids that the tokenizer lacks."""
+        return (ids >= 0) & (ids < len(scores))
+
     biased, bias_bits = lists[settings["bias_start"] :][: 2 * settings["bias_count"]].reshape(-1, 2).T
-    scores[biased] += bias_bits.view(np.float32)
+    scores[biased[known(biased)]] += bias_bits[known(biased)].view(np.float32)
     if settings["allowed_count"]:
         words = lists[settings["allowed_start"] :][: settings["allowed_count"]]
         scores[np.unpackbits(words.view(np.uint8), count=len(scores), bitorder="little") == 0] = -np.inf
     banned = scores == -np.inf
 
     history = lists[settings["history_start"] :][: settings["history_count"]]
-    # A prompt may hold ids that the tokenizer lacks.
-    seen = np.unique(history[history < len(scores)])
+    seen = np.unique(history[known(history)])
     penalty = settings["repetition_penalty"]
     scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     scores = scores.clip(-SCORE_LIMIT, SCORE_LIMIT)
-    written, counts = np.unique(history[settings["prompt_count"] :], return_counts=True)
+    output = history[settings["prompt_count"] :]
+    written, counts = np.unique(output[known(output)], return_counts=True)
     scores[written] -= (
         settings["frequency_penalty"] * counts.astype(np.float32) + settings["presence_penalty"]
     )

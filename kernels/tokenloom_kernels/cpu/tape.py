@@ -1,0 +1,77 @@
+"""Runs operations at once, or records a step's worth so that one call replays them without the GIL."""
+
+import struct
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.cpu.build import build
+from tokenloom_kernels.cpu.memory import Pool
+from tokenloom_kernels.cpu.native import Operation, encode
+from tokenloom_kernels.cpu.threads import Threads
+
+HEADER = struct.Struct("3q")
+# A tape for 30 layers is about 40 KB.
+KEPT_TAPES = 512
+# A task should outlast the cost of handing it to another core. In elements that it reads.
+SMALLEST_TASK = 8192
+
+
+class Recorder:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._addresses = {operation: function.address for operation, function in build().items()}
+        self._players = Threads(threads)
+        self._pool = Pool()
+        self._tapes: OrderedDict[Hashable, npt.NDArray[np.int64]] = OrderedDict()
+        self._lock = threading.RLock()
+        self._recording: list[bytes] | None = None
+
+    def empty(self, rows: int, width: int) -> Tensor:
+        """Room for a float32 result."""
+        with self._lock:
+            if self._recording is None:
+                return torch.empty(rows, width, dtype=torch.float32)
+            return self._pool.take(rows, width)
+
+    def row_tasks(self, rows: int, width: int) -> int:
+        """How many tasks to cut some light work on each of `rows` into."""
+        return min(rows, 4 * self.threads, max(1, rows * width // SMALLEST_TASK))
+
+    def run(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
+        if tasks == 0:
+            return
+        words = encode(job)
+        entry = HEADER.pack(self._addresses[operation], tasks, HEADER.size + len(words)) + words
+        with self._lock:
+            if self._recording is None:
+                self._players.play(_join([entry]))
+            else:
+                self._recording.append(entry)
+
+    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+        with self._lock:
+            if key not in self._tapes:
+                self._tapes[key] = self._record(work)
+                if len(self._tapes) > KEPT_TAPES:
+                    self._tapes.popitem(last=False)
+            self._tapes.move_to_end(key)
+            self._players.play(self._tapes[key])
+
+    def _record(self, work: Callable[[], None]) -> npt.NDArray[np.int64]:
+        self._recording = []
+        try:
+            work()
+            return _join(self._recording)
+        finally:
+            self._recording = None
+
+
+def _join(entries: list[bytes]) -> npt.NDArray[np.int64]:
+    return np.frombuffer(b"".join([*entries, HEADER.pack(0, 0, 0)]), np.int64)
