@@ -1,6 +1,7 @@
 """One choice's place in its grammar."""
 
 import copy
+import re
 from typing import NamedTuple
 
 import llguidance
@@ -12,7 +13,14 @@ from tokenloom_executor.constraints.token_table import Mask, TokenTable
 
 
 def refusal(problem: str) -> RequestError:
-    return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem[:1000]}", field="constraint")
+    return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem}", field="constraint")
+
+
+def matcher_refusal(matcher: llguidance.LLMatcher) -> RequestError:
+    """Without the lines of the grammar that llguidance quotes, most of which the caller didn't write."""
+    lines = matcher.get_error().replace("NoExtensionBias", "no text fits it").splitlines()
+    problem = " ".join(line.strip()[:300] for line in lines if not re.match(r" *\d* \||<non-verbose", line))
+    return refusal(problem[:1000])
 
 
 class _State(NamedTuple):
@@ -90,7 +98,7 @@ class Constraint:
             return None
         mask = self._mask()
         if self._matcher.is_error():
-            raise refusal(self._matcher.get_error())
+            raise matcher_refusal(self._matcher)
         if not mask.any():
             raise refusal("no token can continue the output, other than one that would end it too soon")
         return mask

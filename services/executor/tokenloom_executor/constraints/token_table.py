@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-import llguidance
 import numpy as np
 import numpy.typing as npt
 
 from tokenloom.executor.v1 import executor_pb2
+from tokenloom_executor.constraints.trial_process import new_tokenizer
 
 # Bit id % 32 of word id // 32 stands for an id.
 Mask = npt.NDArray[np.int32]
@@ -19,24 +19,10 @@ class TokenTable:
         self.pieces = list(hello.token_pieces)
         for token_id in hello.special_token_ids:
             self.pieces[token_id] = b"\xff" + self.pieces[token_id]
-        self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Source(self.pieces)))
+        self.tokenizer = new_tokenizer(self.pieces)
         self.everything = self.mask_of(token_id for token_id, piece in enumerate(self.pieces) if piece)
 
     def mask_of(self, ids: Iterable[int]) -> Mask:
         bits = np.zeros(-(-self.count // 32) * 32, bool)
         bits[[token_id for token_id in ids if token_id < self.count]] = True
         return np.packbits(bits, bitorder="little").view(np.int32)
-
-
-class _Source:
-    """What TokenizerWrapper reads."""
-
-    # Each request has its own ending ids, so llguidance gets none, and makes up one more id as its own.
-    eos_token_id = bos_token_id = None
-
-    def __init__(self, pieces: list[bytes]) -> None:
-        self.tokens = pieces
-
-    def __call__(self, text: bytes) -> list[int]:
-        """Asked which tokens to force for a grammar's fixed text. With none, the model chooses."""
-        return []

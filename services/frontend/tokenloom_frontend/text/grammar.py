@@ -1,6 +1,9 @@
 """Writes every kind of constraint, and a forced tool call, as a Lark grammar for llguidance."""
 
+import itertools
 import json
+import sys
+import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,15 +12,14 @@ from llguidance import gbnf_to_lark, regex_to_lark
 from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2
 from tokenloom_frontend.text.json_fields import parse_json
-from tokenloom_frontend.text.limits import MAX_GRAMMAR_CHARS
+from tokenloom_frontend.text.limits import MAX_GRAMMAR_BYTES
 from tokenloom_frontend.text.tool_formats import ARGUMENTS, NAME, ToolFormat
 
 # The only whitespace is one optional space after a comma or a colon, so a model can't wander in it.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Otherwise llguidance would pick the tokens of fixed text, and the executor has no tokenizer to do it well.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-# The converter is Python, and slows down faster than a grammar grows.
-_MAX_GBNF_CHARS = 100_000
+_MAX_GBNF_SECONDS = 2.0
 
 
 def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
@@ -26,7 +28,10 @@ def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
     if kind is None:
         return ""
     field = f"constraint.{kind}"
-    _check_size(field, constraint.ByteSize(), _MAX_GBNF_CHARS if kind == "gbnf" else MAX_GRAMMAR_CHARS)
+    _check_size(
+        field,
+        constraint.ByteSize(),
+    )
     if kind == "json_schema":
         try:
             lark = f"start: {_json_rule(parse_json(constraint.json_schema), field)}"
@@ -41,10 +46,7 @@ def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
     elif kind == "lark":
         lark = _clean(constraint.lark)
     else:
-        try:
-            lark = gbnf_to_lark.gbnf_to_lark(_clean(constraint.gbnf))
-        except Exception as error:  # the converter raises plain Exceptions too
-            raise _refusal(field, f"isn't valid GBNF: {str(error)[:500]}") from None
+        lark = _from_gbnf(_clean(constraint.gbnf), field)
     return _wrap(lark)
 
 
@@ -74,8 +76,29 @@ def tool_grammar(
     rules.append(f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}")
     rules.append(f"start: {sequence(form.before)} call {more} {sequence(form.after)}")
     lark = "\n".join(rules)
-    _check_size(field, len(lark), MAX_GRAMMAR_CHARS)
+    _check_size(field, len(lark))
     return _wrap(lark)
+
+
+def _from_gbnf(source: str, field: str) -> str:
+    # The converter is Python, and quadratic in the rules. A profile hook is the one way to interrupt it.
+    deadline = time.thread_time() + _MAX_GBNF_SECONDS
+    calls = itertools.count()
+
+    def check_time(*_: object) -> None:
+        if next(calls) % 4096 == 0 and time.thread_time() > deadline:
+            raise TimeoutError
+
+    previous = sys.getprofile()
+    sys.setprofile(check_time)
+    try:
+        return gbnf_to_lark.gbnf_to_lark(source)
+    except TimeoutError:
+        raise _refusal(field, f"is too costly: it takes over {_MAX_GBNF_SECONDS:g} seconds to read") from None
+    except Exception as error:  # the converter raises plain Exceptions too
+        raise _refusal(field, f"isn't valid GBNF: {str(error)[:500]}") from None
+    finally:
+        sys.setprofile(previous)
 
 
 def _json_rule(schema: Any, field: str) -> str:
@@ -100,9 +123,9 @@ def _wrap(lark: str) -> str:
     return json.dumps({"grammars": [{"lark_grammar": lark + _OPTIONS}]}, ensure_ascii=False)
 
 
-def _check_size(field: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise _refusal(field, f"has {size} bytes, and the limit is {limit}")
+def _check_size(field: str, size: int) -> None:
+    if size > MAX_GRAMMAR_BYTES:
+        raise _refusal(field, f"has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
 
 
 def _refusal(field: str, problem: str) -> RequestError:

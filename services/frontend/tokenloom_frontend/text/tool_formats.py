@@ -52,4 +52,4 @@ def choose_format(setting: str, template: str) -> ToolFormat | None:
     if HERMES.opening in template:
         # Some families put XML, not JSON, between the same tags.
         return None if "<function=" in template or "<arg_key>" in template else HERMES
-    return LLAMA3 if LLAMA3.opening in template or '"parameters": ' in template else None
+    return LLAMA3 if "ipython" in template and '"parameters": ' in template else None

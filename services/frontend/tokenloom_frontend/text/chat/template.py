@@ -54,10 +54,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.filters.update(tojson=_to_json, replace=self._replace, _timed=_timed, _sized=_sized)
         self.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _check_time()
         if isinstance(text := getattr(function, "__self__", None), str) and function.__name__ == "replace":
-            return self._replace(text, *args, **kwargs)
+            return self._replace(text, *args)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

@@ -41,7 +41,8 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     types = _list(metadata, "token_type", int, len(tokens), _NORMAL)
     special_ids, added_ids = {}, {}
     for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-        if kind in (_UNKNOWN, _CONTROL) or token in _EOS_SPELLINGS:
+        # In Qwen's vocabulary, </s> is only HTML.
+        if kind in (_UNKNOWN, _CONTROL) or (token in _EOS_SPELLINGS and (kind, token) != (_NORMAL, "</s>")):
             special_ids[token] = token_id
         elif kind == _USER_DEFINED and token:
             added_ids[token] = token_id
@@ -58,9 +59,9 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     defaults = {"bos": 1, "eos": 2} if model == "llama" else {}
     ids = {}
     for name in (*_NAMED_IDS.values(), "eot", "eom"):
-        token_id = metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name))
-        if isinstance(token_id, int) and 0 <= token_id < len(tokens):
-            ids[name] = token_id
+        value = metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name))
+        if isinstance(value, int) and 0 <= value < len(tokens):
+            ids[name] = value
     if "bos" in ids and metadata.get(
         "tokenizer.ggml.add_bos_token", model == "llama" or pre in _LIKE_TIKTOKEN
     ):

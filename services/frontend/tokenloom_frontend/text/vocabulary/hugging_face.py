@@ -43,9 +43,9 @@ class HuggingFaceTokenizer(Tokenizer):
         piece_of = _piece_reader(inner)
         ids = inner.get_vocab()
         pieces = [b""] * (max(ids.values()) + 1)
-        for token, token_id in ids.items():
+        for spelling, token_id in ids.items():
             verbatim = token_id in special or (token_id in added and piece_of is byte_level_piece)
-            pieces[token_id] = token.encode() if verbatim else piece_of(token)
+            pieces[token_id] = spelling.encode() if verbatim else piece_of(spelling)
         del ids
 
         probe = inner.encode("a")
@@ -67,7 +67,9 @@ class HuggingFaceTokenizer(Tokenizer):
             ]
         )
         inner.encode_special_tokens = True
-        self._real_ids = {inner.token_to_id(alias): [token_id] for token_id, alias in self._aliases.items()}
+        self._real_ids = {
+            inner.token_to_id(alias) or 0: [token_id] for token_id, alias in self._aliases.items()
+        }
         if any(alias < len(pieces) and pieces[alias] for alias in self._real_ids):
             raise ValueError("its ids have gaps that added tokens would fall into")
         # A special token that is in the model's own vocabulary too can come out of ordinary merges.

@@ -11,7 +11,7 @@ from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
 # Encoding takes some hundred bytes of memory for each character, so a long text goes in batches.
 _BATCH_CHARS = 65_536
 _BETWEEN_WORDS = re.compile(r" (?<=\w )\w")
-_SPANS_WORDS = re.compile(rb"[\w\x80-\xff] ")
+_SPANS_WORDS = re.compile(r"[\w\ufffd] ")
 
 
 class UnencodableError(Exception):
@@ -55,7 +55,7 @@ class Tokenizer(ABC):
 
     def _find_safe_cut(self) -> int | None:
         """1 if a cut between words must drop the space, 0 if it must keep it, None if it changes ids."""
-        if any(map(_SPANS_WORDS.search, self.pieces)):
+        if any(_SPANS_WORDS.search(piece.decode(errors="replace")) for piece in self.pieces):
             return None
         whole, first = self._encode(["a b"]), self._encode(["a"])
         return next((drop for drop in (0, 1) if first + self._encode([" b"[drop:]]) == whole), None)
