@@ -1,0 +1,109 @@
+"""`tokenloom up` and `make run`, as real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+import tokenloom
+from tests.support.processes import Service, free_port, wait_until
+from tests.support.tools import ROOT
+
+
+def services(process):
+    """The running services below this process, by command."""
+    found = {}
+    for child in psutil.Process(process.pid).children(recursive=True):
+        try:
+            found |= {name: child for name in ("frontend", "executor") if name in child.cmdline()}
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def all_gone(processes):
+    """An orphan stays a zombie where nothing reaps it."""
+    for process in processes:
+        try:
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return False
+        except psutil.NoSuchProcess:
+            continue
+    return True
+
+
+def test_a_dead_executor_is_restarted_and_sigterm_leaves_no_child(tiny_model):
+    environment = {"TOKENLOOM_KV_PAGES": "24"}
+    with Service("up", tiny_model, "--failover-seconds", 200, env=environment) as up:
+        up.wait_ready()
+        first = services(up.process)
+        with tokenloom.Client(up.address) as client:
+            before = client.generate("the", seed=1, max_tokens=8)
+            first["executor"].kill()
+            wait_until(lambda: up.health() != "SERVING")
+            client.wait_until_ready(200)
+            assert client.generate("the", seed=1, max_tokens=8).choices == before.choices
+        second = services(up.process)
+        assert second["frontend"] == first["frontend"] and second["executor"] != first["executor"]
+        assert up.stats().total_pages == 24
+        up.process.terminate()
+        assert up.process.wait(60) == 0
+        assert all_gone(second.values())
+        assert "killed by signal 9" in up.log and "Traceback" not in up.log
+
+
+@pytest.mark.parametrize("victim", ["up", "frontend"])
+def test_killing_up_or_its_frontend_leaves_no_child(tiny_model, victim):
+    with Service("up", tiny_model) as up:
+        wait_until(lambda: len(services(up.process)) == 2)
+        children = services(up.process)
+        children.get(victim, up.process).kill()
+        assert up.process.wait(60) != 0
+        wait_until(lambda: all_gone(children.values()))
+
+
+def only_error(service):
+    assert service.process.wait(200) == 1
+    assert "Traceback" not in service.log
+    [line] = [line for line in service.log.splitlines() if line.startswith("error: ")]
+    return line
+
+
+def test_a_folder_that_is_no_model_is_one_line(tmp_path):
+    with Service("up", tmp_path) as up:
+        assert str(tmp_path) in only_error(up)
+
+
+def test_a_port_in_use_is_one_line(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        with Service("up", tiny_model, port=port) as up:
+            assert f"port {port} is already in use" in only_error(up)
+
+
+@pytest.mark.parametrize("flag", ["--kv-pages=0", "--drain-seconds=nan", "--device=tpu"])
+def test_a_bad_flag_is_named(tiny_model, flag):
+    with Service("up", tiny_model, flag) as up:
+        assert up.process.wait(60) == 2
+        assert flag.split("=")[0] in up.log
+
+
+def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, tmp_path):
+    log, port = tmp_path / "log", free_port()
+    command = ["make", "run", f"MODEL={tiny_model}", f"PORT={port}"]
+    with log.open("w") as file:
+        make = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
+    try:
+        wait_until(lambda: make.poll() is not None or "grpcurl" in log.read_text(), 240)
+        assert "error" not in log.read_text()
+        with tokenloom.Client(f"127.0.0.1:{port}") as client:
+            assert client.stats()[0].computed_tokens > 0
+        children = services(make)
+    finally:
+        os.killpg(make.pid, signal.SIGINT)
+        make.wait(60)
+    assert len(children) == 2 and all_gone(children.values())
+    assert "Traceback" not in log.read_text()
