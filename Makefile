@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --constraint constraints.txt
 # Tests and scripts call the tools by name. scripts/toolchains.sh fills .tools.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: install run test test-kernels lint format stubs bench gpu-check soak
+.PHONY: install run test test-kernels lint format stubs clients bench gpu-check soak
 
 install: .venv/has-runtime $(BIN)/tokenloom
 
@@ -30,6 +30,13 @@ format: .venv/has-lint
 
 stubs: $(BIN)/pip
 	scripts/stubs.sh
+
+clients: examples/go/build/chat
+
+# The script builds Go last, so this file stands for all three.
+examples/go/build/chat: $(wildcard protos/tokenloom/v1/* examples/*/*.go examples/*/*.ts examples/*/*.java) \
+		buf.gen.yaml scripts/clients.sh | .venv/has-lint
+	scripts/clients.sh
 
 bench: install .venv/has-test
 	$(BIN)/python -m benchmarks.cpu $(ARGS)

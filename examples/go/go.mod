@@ -1,0 +1,3 @@
+module tokenloom
+
+go 1.19
