@@ -1,7 +1,7 @@
 """Checks of the messages in common.proto. The frontend makes them, and the executor does for sessions."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
@@ -10,7 +10,7 @@ from tokenloom.v1 import common_pb2
 
 MAX_NAME_LENGTH = 256
 
-_SAMPLING_RANGES = {
+_SAMPLING_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
     "temperature": ("at least 0", lambda value: value >= 0),
     "top_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),

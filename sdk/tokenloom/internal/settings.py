@@ -10,7 +10,7 @@ def setting(help: str, *, at_least: float | None = None, at_most: float | None =
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
-    model: str = setting("A Hugging Face model's name, or a folder.")
+    model: str = setting("A Hugging Face model's name, a folder or a .gguf file.")
     host: str = setting("The address to listen on.", default="127.0.0.1")
     log_level: Literal["debug", "info", "warning", "error"] = setting("The least to log.", default="info")
     log_format: Literal["text", "json"] = setting("How log lines are written.", default="text")

@@ -1,0 +1,1 @@
+"""Finding executors, staying linked to them, and choosing among them."""

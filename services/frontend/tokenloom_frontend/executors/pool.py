@@ -1,0 +1,87 @@
+"""The executors of one model."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import structlog
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.startup import StartupError
+from tokenloom_frontend.executors.discovery import Target
+from tokenloom_frontend.executors.peer import Dialer, Peer
+from tokenloom_frontend.executors.routing import Router
+
+_LOOKUP_SECONDS = 1.0
+
+log = structlog.get_logger()
+
+
+class Pool:
+    def __init__(self, targets: Sequence[Target], router: Router, on_change: Callable[[], None]) -> None:
+        self.peers: dict[str, Peer] = {}
+        self.ready: list[Peer] = []
+        # That of the ready executor with the shortest context, or of the last one that was ready.
+        self.welcome: executor_pb2.Welcome | None = None
+        # Called, oldest first, whenever an executor may have become ready.
+        self.waiters: dict[Callable[[], object], None] = {}
+        self.router = router
+        self._addresses: dict[Target, list[str]] = {target: [] for target in targets}
+        self._on_change = on_change
+
+    def choose(self, scope: bytes, prompt: Sequence[int], length: int) -> Peer | None:
+        """A ready executor whose context holds `length` tokens."""
+        peers = [peer for peer in self.ready if peer.ready and peer.context_length >= length]
+        return self.router.choose(peers, scope, prompt) if peers else None
+
+    async def run(self, dialer: Dialer) -> None:
+        """Follows the names. Raises StartupError if every executor refuses this frontend from the start."""
+        running: dict[str, asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            for target in self._addresses:
+                tasks.create_task(self._follow(target, dialer, tasks, running))
+
+    async def _follow(
+        self, target: Target, dialer: Dialer, tasks: asyncio.TaskGroup, running: dict[str, asyncio.Task[None]]
+    ) -> None:
+        resolved = True
+        while True:
+            found = await target.resolve()
+            # A name server's bad moment is no reason to drop executors that work.
+            if found:
+                self._addresses[target] = found
+            elif resolved:
+                log.warning("an executor's name doesn't resolve", name=str(target))
+            resolved = bool(found)
+            for address in found:
+                if address not in self.peers:
+                    self.peers[address] = Peer(address, str(target), dialer, self._update)
+                    running[address] = tasks.create_task(self.peers[address].run())
+            listed = {address for addresses in self._addresses.values() for address in addresses}
+            for address, peer in list(self.peers.items()):
+                peer.listed = address in listed
+                if not peer.listed and not peer.load:
+                    running.pop(address).cancel()
+                    self.router.forget(self.peers.pop(address))
+            self._update()
+            self._check_refusals()
+            await asyncio.sleep(_LOOKUP_SECONDS)
+
+    def _check_refusals(self) -> None:
+        peers = list(self.peers.values())
+        if self.welcome is None and peers and all(peer.tokens.refusal for peer in peers):
+            raise StartupError(f"executor {peers[0].address} doesn't fit: {peers[0].tokens.refusal}")
+
+    def _update(self) -> None:
+        ready = [peer for peer in self.peers.values() if peer.ready]
+        if ready == self.ready:
+            return
+        for peer in set(self.ready) - set(ready):
+            self.router.forget(peer)
+        for peer in set(ready) - set(self.ready):
+            log.info("an executor is ready", executor=peer.address)
+        self.ready = ready
+        if ready:
+            self.welcome = min(ready, key=lambda peer: peer.context_length).tokens.welcome
+        for waiter in list(self.waiters):
+            waiter()
+        self._on_change()

@@ -1,0 +1,60 @@
+"""Hands each part of an executor's Step to the request that it concerns."""
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.failures import RequestError
+from tokenloom.v1 import inference_pb2, session_pb2
+
+
+class Receiver:
+    """One id's listener. Each kind of work overrides what it can hear. No method may raise."""
+
+    def started(self, cached_tokens: int) -> None:
+        """Comes before a sequence's first token on this executor."""
+
+    def token(self, token_id: int, scores: executor_pb2.TokenScores | None, now: float) -> None:
+        """A sequence has grown."""
+
+    def finished(self, reason: inference_pb2.FinishReason) -> None:
+        """A sequence has ended."""
+
+    def answered(self, answer: executor_pb2.Answer) -> None:
+        """A scoring or an embedding has ended."""
+
+    def responded(self, response: session_pb2.OpenResponse) -> None:
+        """A session has answered one request."""
+
+    def failed(self, error: RequestError) -> None:
+        """The work has ended, and the executor says why."""
+
+    def lost(self, crashed: bool) -> None:
+        """The link has ended. `crashed` is false if the executor had said that it was stopping."""
+
+
+def deliver(step: executor_pb2.Step, receivers: dict[int, Receiver], now: float) -> None:
+    """Forgets the ids that end. An unknown id was aborted while its news were on their way."""
+    find = receivers.get
+    for number, cached_tokens in zip(step.started_ids, step.cached_tokens, strict=True):
+        if receiver := find(number):
+            receiver.started(cached_tokens)
+    scores = {entry.entry: entry for entry in step.scores}
+    for entry, (number, token_id) in enumerate(zip(step.sequence_ids, step.token_ids, strict=True)):
+        if receiver := find(number):
+            receiver.token(token_id, scores.get(entry), now)
+    for number, reason in zip(step.finished_ids, step.finish_reasons, strict=True):
+        if receiver := receivers.pop(number, None):
+            receiver.finished(reason)
+    for number, failure in zip(step.failed_ids, step.failures, strict=True):
+        if receiver := receivers.pop(number, None):
+            receiver.failed(RequestError.from_failure(failure))
+    for answer in step.answers:
+        if receiver := receivers.pop(answer.id, None):
+            if answer.HasField("failure"):
+                receiver.failed(RequestError.from_failure(answer.failure))
+            else:
+                receiver.answered(answer)
+    for response in step.session_responses:
+        if receiver := find(response.session_id):
+            receiver.responded(response.response)
+    for end in step.session_ends:
+        if receiver := receivers.pop(end.session_id, None):
+            receiver.failed(RequestError.from_failure(end.failure))

@@ -1,0 +1,1 @@
+"""The state of each request while executors work on it."""

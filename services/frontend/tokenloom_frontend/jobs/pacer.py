@@ -1,0 +1,49 @@
+"""Decides when streams write, so that a busy frontend sends fewer, longer messages.
+
+A message costs some thirty times what one more token in it does. Writing to every stream after every
+step would leave no time to read the next step, and the backlog would grow where it can't be joined.
+"""
+
+import asyncio
+import time
+
+# The event loop's timers are no finer than this.
+_SHORTEST_REST_SECONDS = 0.001
+_LONGEST_REST_SECONDS = 0.1
+
+
+class Pacer:
+    """After each burst of writes it rests for as long as the burst took. When idle, it adds no delay."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._in_burst = False
+        self._resting = False
+        self._held: list[asyncio.Event] = []
+
+    def wake(self, writer: asyncio.Event) -> None:
+        if self._resting:
+            self._held.append(writer)
+            return
+        if not self._in_burst:
+            self._in_burst = True
+            self._loop.call_soon(self._close_burst, time.monotonic())
+        writer.set()
+
+    def _close_burst(self, started: float) -> None:
+        self._resting = True
+        # Behind the writers, which are all in the loop's queue by now.
+        self._loop.call_soon(self._rest, started)
+
+    def _rest(self, started: float) -> None:
+        seconds = time.monotonic() - started
+        if seconds < _SHORTEST_REST_SECONDS:
+            self._resume()
+        else:
+            self._loop.call_later(min(seconds, _LONGEST_REST_SECONDS), self._resume)
+
+    def _resume(self) -> None:
+        self._in_burst = self._resting = False
+        held, self._held = self._held, []
+        for writer in held:
+            self.wake(writer)

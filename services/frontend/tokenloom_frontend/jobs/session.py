@@ -1,0 +1,69 @@
+"""Carries one session between its client and its executor, which checks and answers every request."""
+
+import asyncio
+import uuid
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.failures import RequestError
+from tokenloom.v1 import session_pb2
+from tokenloom_frontend.executors.link import Link
+from tokenloom_frontend.executors.receiver import Receiver
+from tokenloom_frontend.rpc.call import Call
+
+
+class Session(Receiver):
+    def __init__(self, call: Call, link: Link, max_in_flight: int) -> None:
+        self._call = call
+        self._link = link
+        self._id = link.attach(self)
+        self._room = asyncio.Semaphore(max_in_flight)
+        # A request counts until its response is written, so a client that doesn't read is soon not read.
+        self._unanswered = 0
+        self._half_closed = False
+        # None stands for the client's half-close.
+        self._events: asyncio.Queue[session_pb2.OpenResponse | RequestError | None] = asyncio.Queue()
+
+    async def run(self, first: session_pb2.OpenRequest) -> None:
+        new = executor_pb2.NewSession(id=self._id, name=uuid.uuid4().hex, tenant=self._call.tenant)
+        self._link.send(executor_pb2.LinkRequest(new_sessions=[new]))
+        self._call.on_interrupt = self.failed
+        reader = asyncio.create_task(self._forward(first))
+        try:
+            while self._unanswered or not self._half_closed:
+                event = await self._events.get()
+                if isinstance(event, RequestError):
+                    raise event
+                if event is not None:
+                    await self._call.write(event)
+                    self._unanswered -= 1
+                    self._room.release()
+        finally:
+            self._call.on_interrupt = None
+            reader.cancel()
+            self._link.abort(self._id)
+
+    def responded(self, response: session_pb2.OpenResponse) -> None:
+        self._events.put_nowait(response)
+
+    def failed(self, error: RequestError) -> None:
+        self._link.abort(self._id)
+        self._events.put_nowait(error)
+
+    def lost(self, crashed: bool) -> None:
+        self.failed(RequestError("EXECUTOR_LOST", "the session's executor is gone, with all that it held"))
+
+    async def _forward(self, request: session_pb2.OpenRequest | None) -> None:
+        await self._room.acquire()
+        while request is not None and self._id in self._link.receivers:
+            self._unanswered += 1
+            entry = executor_pb2.SessionRequest(session_id=self._id, request=request)
+            self._link.send(executor_pb2.LinkRequest(session_requests=[entry]))
+            await self._room.acquire()
+            await self._link.wait_for_room()
+            try:
+                request = await self._call.read()
+            except RequestError as error:
+                self.failed(error)
+        if request is None:
+            self._half_closed = True
+            self._events.put_nowait(None)

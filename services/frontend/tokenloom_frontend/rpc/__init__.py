@@ -1,0 +1,1 @@
+"""The public gRPC services, and what every call goes through."""

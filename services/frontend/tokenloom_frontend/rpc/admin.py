@@ -1,0 +1,99 @@
+"""AdminService, across all executors."""
+
+import asyncio
+from collections.abc import Iterable
+
+from grpc import StatusCode
+
+from tokenloom.executor.v1 import executor_pb2
+from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom.internal.field_checks import check_finite, check_name
+from tokenloom.v1 import admin_pb2 as pb
+from tokenloom.v1 import admin_pb2_grpc
+from tokenloom_frontend.catalog import Catalog, ServedModel
+from tokenloom_frontend.executors.peer import Peer
+from tokenloom_frontend.rpc import limits
+from tokenloom_frontend.rpc.call import Context
+from tokenloom_frontend.rpc.gate import Gate
+from tokenloom_frontend.text.limits import check_count
+
+
+class AdminService(admin_pb2_grpc.AdminServiceServicer):
+    def __init__(self, catalog: Catalog, gate: Gate) -> None:
+        self._catalog = catalog
+        self._gate = gate
+
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        async with self._gate.admit(context, "GetStats", kind="admin"):
+            return pb.GetStatsResponse(executors=[answer.stats for answer in await self._catalog.stats()])
+
+    async def ClearPrefixCache(
+        self, request: pb.ClearPrefixCacheRequest, context: Context
+    ) -> pb.ClearPrefixCacheResponse:
+        async with self._gate.admit(context, "ClearPrefixCache", kind="admin"):
+            models = [self._catalog.find(request.model)] if request.model else list(self._catalog)
+            order = executor_pb2.AdministerRequest(clear_prefix_cache=pb.ClearPrefixCacheRequest())
+            if errors := await _tell(_linked(models), order):
+                raise errors[0]
+            for model in models:
+                for peer in model.pool.ready:
+                    model.pool.router.forget(peer)
+            return pb.ClearPrefixCacheResponse()
+
+    async def CloseSession(
+        self, request: pb.CloseSessionRequest, context: Context
+    ) -> pb.CloseSessionResponse:
+        async with self._gate.admit(context, "CloseSession", kind="admin"):
+            check_name(request.id, "id")
+            peers = _linked(self._catalog)
+            errors = await _tell(peers, executor_pb2.AdministerRequest(close_session=request))
+            if len(errors) == len(peers):
+                # An executor that couldn't answer may be the one that has it.
+                raise min(errors, key=lambda error: error.code == StatusCode.NOT_FOUND)
+            return pb.CloseSessionResponse()
+
+    async def DeriveAdapter(
+        self, request: pb.DeriveAdapterRequest, context: Context
+    ) -> pb.DeriveAdapterResponse:
+        async with self._gate.admit(context, "DeriveAdapter", kind="admin"):
+            first, *others = _linked([self._catalog.find(request.model)])
+            _check_derivation(request)
+            request.ClearField("model")
+            order = executor_pb2.AdministerRequest(derive_adapter=request)
+            await first.administer(order)
+            for error in await _tell(others, order):
+                # Executors may share their adapter directory, and then the first has written for all.
+                if error.code != StatusCode.ALREADY_EXISTS:
+                    raise error
+            return pb.DeriveAdapterResponse()
+
+
+def _linked(models: Iterable[ServedModel]) -> list[Peer]:
+    """Draining executors too: they still hold caches and sessions."""
+    peers = [peer for model in models for peer in model.pool.peers.values() if peer.bulk.welcome]
+    if not peers:
+        raise RequestError("NOT_READY", "no executor is ready")
+    return peers
+
+
+async def _tell(peers: list[Peer], order: executor_pb2.AdministerRequest) -> list[RequestError]:
+    errors = []
+
+    async def tell(peer: Peer) -> None:
+        try:
+            await peer.administer(order)
+        except RequestError as error:
+            errors.append(error)
+
+    await asyncio.gather(*map(tell, peers))
+    return errors
+
+
+def _check_derivation(request: pb.DeriveAdapterRequest) -> None:
+    check_name(request.base, "base")
+    check_name(request.name, "name")
+    check_count("seeds", len(request.seeds), limits.MAX_NOISE_SEEDS, "entries")
+    if len(request.weights) != len(request.seeds):
+        raise bad_field("weights", f"must have {len(request.seeds)} entries, one for each seed")
+    for weight in request.weights:
+        check_finite(weight, "weights")

@@ -1,0 +1,33 @@
+"""The limits on a request's size, and the checks that hold a run of ids to a model."""
+
+from collections.abc import Collection
+
+from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom.internal.field_checks import check_ids
+from tokenloom.v1 import inference_pb2
+
+MAX_CHOICES = 256
+MAX_STOP_IDS = 1024
+MAX_NOISE_SEEDS = 65536
+# Of Embed's inputs and Score's continuations, and of their tokens together.
+MAX_INPUTS = 2048
+MAX_INPUT_TOKENS = 1 << 20
+# In one answer to Score, alternatives included.
+MAX_SCORED_ENTRIES = 1 << 22
+
+
+def check_fits(count: int, limit: int, model: inference_pb2.Model, field: str) -> None:
+    if count > limit:
+        message = (
+            f"{field} has {count} tokens, and the context of {model.context_length} has room for {limit}"
+        )
+        raise RequestError(
+            "CONTEXT_OVERFLOW", message, field=field, tokens=count, context_length=model.context_length
+        )
+
+
+def check_tokens(ids: Collection[int], limit: int, model: inference_pb2.Model, field: str) -> None:
+    if not ids:
+        raise bad_field(field, "must have at least one token")
+    check_fits(len(ids), limit, model, field)
+    check_ids(ids, model.vocab_size, field)
