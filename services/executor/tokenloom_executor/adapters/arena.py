@@ -79,7 +79,7 @@ class Arena:
     def lease(self, key: Hashable) -> Lease | None:
         with self._changed:
             resident = self._residents.pop(key, None)
-            return resident and self._lease(key, resident)
+            return self._lease(key, resident) if resident else None
 
     def admit(
         self, key: Hashable, image: Image, seconds: float, abandoned: Callable[[], bool]

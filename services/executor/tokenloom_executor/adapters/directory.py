@@ -35,7 +35,7 @@ class AdapterDirectory:
         return self.root / name
 
     def publish(self, name: str, files: Mapping[str, bytes]) -> None:
-        """The folder appears whole or not at all. Executors can share the directory, so a twin is no error."""
+        """The folder appears whole or not at all. An equal one is no error: executors can share a disk."""
         check_folder_name(name, "name")
         target, draft = self.root / name, self.root / f".draft-{uuid.uuid4().hex}"
         try:

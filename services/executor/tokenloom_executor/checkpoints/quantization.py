@@ -68,6 +68,6 @@ def _by_rows(
     step = max(1, _CHUNK_ELEMENTS // inputs)
     # A damaged scale is found in the result, and reported once.
     with np.errstate(all="ignore"):
-        for rows, target in zip(source.split(step), result.split(step), strict=True):
+        for rows, target in zip(torch.split(source, step), torch.split(result, step), strict=True):
             target.copy_(torch.from_numpy(convert(rows.cpu())))
     return Blocks(result, format)

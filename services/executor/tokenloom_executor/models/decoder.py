@@ -112,7 +112,7 @@ class Decoder(Model):
 
         return _Layer(
             heads=plan.heads,
-            rotary=plan.rotary and self._tables[plan.rotary],
+            rotary=self._tables[plan.rotary] if plan.rotary else None,
             attention_norm=packer.norm(plan.attention_norm, hidden, style),
             qkv=projection(*plan.qkv),
             head_norms=pair(plan.head_norms, plan.heads.size),

@@ -23,7 +23,7 @@ class Rotary:
         """As `Kernels.rotate_and_store` takes it. The angles are float64, to stay exact at late positions."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float64)
         table = torch.empty(positions, 2 * len(frequencies))
-        for chunk in torch.arange(positions).split(_TABLE_CHUNK):
+        for chunk in torch.split(torch.arange(positions), _TABLE_CHUNK):
             angles = chunk[:, None] * frequencies
             table[chunk] = (torch.cat([angles.cos(), angles.sin()], 1) * self.gain).float()
         return table

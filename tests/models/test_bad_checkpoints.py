@@ -1,0 +1,121 @@
+"""Whatever is wrong with a checkpoint, loading stops with one line that names the file and the cause."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from tests.support.direct_model import DirectModel
+from tests.support.families import edited
+from tests.support.tiny_models import load_reference
+from tokenloom.internal.startup import StartupError
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def assert_refused(folder, *words):
+    with pytest.raises(StartupError) as caught:
+        DirectModel(folder)
+    message = str(caught.value)
+    assert "\n" not in message
+    assert all(word in message.replace(str(folder), "") for word in words), message
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("llama", {"model_type": "mixtral"}, "'mixtral' isn't supported"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' isn't supported"),
+        ("llama", {"rope_scaling": {"type": "ntk"}}, "'ntk' isn't supported"),
+        ("llama", {"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
+        ("llama", {"hidden_act": "relu"}, "hidden_act 'relu'"),
+        ("llama", {"hidden_size": "64"}, "hidden_size must be"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
+        ("llama", {"num_key_value_heads": 3}, "doesn't divide"),
+        ("llama", {"rms_norm_eps": math.nan}, "rms_norm_eps must be"),
+        ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
+        ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "long_factor must be"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_an_unsupported_setting_is_refused_by_name(family, changes, cause, family_folder, tmp_path):
+    assert_refused(edited(family_folder(family), tmp_path / "m", **changes), "config.json", cause)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gemma3_text", "gpt2"])
+def test_no_value_of_a_wrong_type_escapes_as_another_error(family, family_folder, tmp_path):
+    folder = edited(family_folder(family), tmp_path / "m")
+    config = json.loads((folder / "config.json").read_text())
+    refusals = 0
+    for key in config:
+        for value in ([[]], {"a": 1}, "x", -1):
+            (folder / "config.json").write_text(json.dumps(config | {key: value}))
+            try:
+                DirectModel(folder, context_limit=16)
+            except StartupError:
+                refusals += 1
+    assert refusals > 30
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: {k: w[k] for k in w if k != "lm_head.weight"}, "has no tensor 'lm_head.weight'"),
+        (lambda w: w | {UP: w[UP][:-1]}, f"'{UP}' has shape [111, 64]"),
+        (lambda w: w | {UP: w[UP].to(torch.int8)}, "has type I8"),
+        (lambda w: w | {UP: w[UP].index_fill(0, torch.tensor(5), math.nan)}, "NaN"),
+        (lambda w: w | {UP.replace("1", "2"): w[UP]}, "layers.2.mlp.up_proj.weight' has no place"),
+    ],
+)
+def test_a_wrong_tensor_is_named(change, cause, family_folder, tmp_path):
+    assert_refused(edited(family_folder("llama"), tmp_path / "m", tensors=change), "model.safetensors", cause)
+
+
+@pytest.fixture
+def shards(family_folder, tmp_path):
+    load_reference(family_folder("llama")).save_pretrained(tmp_path, max_shard_size="100KB")
+    return sorted(tmp_path.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_shard_is_named(kept, shards, tmp_path):
+    shards[1].write_bytes(shards[1].read_bytes()[:kept])
+    assert_refused(tmp_path, shards[1].name, "truncated")
+
+
+def test_a_missing_shard_is_named(shards, tmp_path):
+    shards[1].unlink()
+    assert_refused(tmp_path, f"has no {shards[1].name}")
+
+
+def test_an_index_cannot_name_a_file_elsewhere(shards, tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace(shards[0].name, f"../{tmp_path.name}/{shards[0].name}"))
+    assert_refused(tmp_path, index.name, "beside it")
+
+
+def test_pickled_weights_are_not_loaded(family_folder, tmp_path):
+    folder = edited(family_folder("llama"), tmp_path / "m")
+    torch.save(load_reference(folder).state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert_refused(folder, "no model.safetensors", "pickled")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_saved_on_windows_reads_as_clean_json_does(encoding, shards, tmp_path):
+    clean = DirectModel(tmp_path)
+    for path in tmp_path.glob("*.json"):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    resaved = DirectModel(tmp_path)
+    assert torch.equal(resaved.logprobs(), clean.logprobs())
+    assert resaved.model.config_digest == clean.model.config_digest
+
+
+def test_broken_json_is_named(family_folder, tmp_path):
+    folder = edited(family_folder("llama"), tmp_path / "m")
+    (folder / "config.json").write_text('{"model_type": "llama",')
+    assert_refused(folder, "config.json", "isn't valid JSON")

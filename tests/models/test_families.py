@@ -1,0 +1,200 @@
+"""Each family against transformers, and proof that the comparison would notice a dropped feature."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, Gemma3ForConditionalGeneration
+
+from tests.support.direct_model import PROMPT, TOLERANCE, DirectModel, expected_logprobs, gap
+from tests.support.families import FEATURES, LINEAR, LLAMA3, LONGROPE, TRAINED, YARN, edited, write_family
+from tests.support.tiny_models import load_reference
+
+# Both sides are float32 here.
+EXACT = 1e-3
+
+
+def gap_to_transformers(folder, tokens=PROMPT, **settings):
+    expected = expected_logprobs(load_reference(folder), tokens)
+    return gap(DirectModel(folder, **settings).logprobs(tokens), expected)
+
+
+@pytest.mark.parametrize("family", FEATURES)
+def test_a_family_matches_transformers(family, family_folder):
+    assert gap_to_transformers(family_folder(family)) < EXACT
+
+
+def filled(ending, value):
+    def fill(weights):
+        assert any(name.endswith(ending) for name in weights)
+        return {k: torch.full_like(v, value) if k.endswith(ending) else v for k, v in weights.items()}
+
+    return {"tensors": fill}
+
+
+def rope(family, **changes):
+    return {"rope_parameters": FEATURES[family]["rope_parameters"] | changes}
+
+
+TURNED_OFF = {
+    "llama3 scaling": ("llama", rope("llama", rope_type="default")),
+    "llama3 smoothing": ("llama", rope("llama", high_freq_factor=1.001)),
+    "rotary base": ("llama", rope("llama", rope_theta=10_000.0)),
+    "norm epsilon": ("llama", {"rms_norm_eps": 1e-6}),
+    "activation": ("llama", {"hidden_act": "gelu_new"}),
+    "output bias": ("llama", filled("o_proj.bias", 0)),
+    "mlp bias": ("llama", filled("gate_proj.bias", 0)),
+    "norm weight": ("llama", filled("input_layernorm.weight", 1)),
+    "untied head": (
+        "llama",
+        {"tie_word_embeddings": True, "tensors": lambda w: {k: w[k] for k in w if "lm_head" not in k}},
+    ),
+    "window": ("mistral", {"sliding_window": None}),
+    "window's last slot": ("mistral", {"sliding_window": 9}),
+    "linear scaling": ("mistral", rope("mistral", rope_type="default")),
+    "optional window": ("qwen2", {"use_sliding_window": False}),
+    "window by layer": ("qwen2", {"layer_types": ["sliding_attention"] * 2}),
+    "query bias": ("qwen2", filled("q_proj.bias", 0)),
+    "key bias": ("qwen2", filled("k_proj.bias", 0)),
+    "value bias": ("qwen2", filled("v_proj.bias", 0)),
+    "yarn ramp": ("qwen2", rope("qwen2", factor=1.0, attention_factor=1.208)),
+    "yarn gain": ("qwen2", rope("qwen2", attention_factor=1.0)),
+    "query norm": ("qwen3", filled("q_norm.weight", 1)),
+    "key norm": ("qwen3", filled("k_norm.weight", 1)),
+    "long factors": ("phi3", rope("phi3", long_factor=LONGROPE["short_factor"])),
+    "longrope gain": ("phi3", rope("phi3", attention_factor=1.0)),
+    "partial rotary": (
+        "phi3",
+        rope("phi3", partial_rotary_factor=1.0, long_factor=[*LONGROPE["long_factor"], 8, 8]),
+    ),
+    "phi's window": ("phi3", {"sliding_window": None}),
+    "local layers": ("gemma3_text", {"sliding_window": 512}),
+    "local rotary base": ("gemma3_text", rope("gemma3_text", sliding_attention={"rope_theta": 50_000.0})),
+    "global scaling": ("gemma3_text", rope("gemma3_text", full_attention={"rope_theta": 50_000.0})),
+    "query scale": ("gemma3_text", {"query_pre_attn_scalar": 32}),
+    "gemma's key norm": ("gemma3_text", filled("k_norm.weight", 0)),
+    "norm after attention": ("gemma3_text", filled("post_attention_layernorm.weight", 0)),
+    "norm after mlp": ("gemma3_text", filled("post_feedforward_layernorm.weight", 0)),
+    "learned positions": ("gpt2", filled("wpe.weight", 0)),
+    "norm bias": ("gpt2", filled("ln_2.bias", 0)),
+    "attention scale": ("gpt2", {"scale_attn_weights": False}),
+}
+
+
+@pytest.mark.parametrize("feature", TURNED_OFF)
+def test_turning_off_one_feature_breaks_the_tolerance(feature, family_folder, tmp_path):
+    family, changes = TURNED_OFF[feature]
+    without = DirectModel(edited(family_folder(family), tmp_path / "off", **changes))
+    assert gap(without.logprobs(), expected_logprobs(load_reference(family_folder(family)))) > TOLERANCE
+
+
+@pytest.mark.parametrize("type_key", ["type", "rope_type"])
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        LINEAR,
+        LLAMA3,
+        YARN,
+        {**YARN, "beta_fast": 4, "beta_slow": 0.5, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_older_spellings_of_rotary_settings_match(scaling, type_key, family_folder, tmp_path):
+    older = {type_key if key == "rope_type" else key: value for key, value in scaling.items()}
+    source = family_folder("llama")
+    folder = edited(source, tmp_path / "old", ["rope_parameters"], rope_scaling=older, rope_theta=700.0)
+    newer = edited(source, tmp_path / "new", rope_parameters={**scaling, "rope_theta": 700.0})
+    assert gap_to_transformers(folder) < EXACT
+    assert torch.equal(DirectModel(folder).logprobs(), DirectModel(newer).logprobs())
+
+
+OLDER_CONFIGS = {
+    "qwen2": (["layer_types"], {}),
+    "phi3": (
+        ["rope_parameters"],
+        {
+            "rope_scaling": {"type": "su", **{k: v for k, v in LONGROPE.items() if k != "rope_type"}},
+            "partial_rotary_factor": 0.75,
+            **TRAINED,
+        },
+    ),
+    "gemma3_text": (
+        ["rope_parameters", "layer_types"],
+        {"sliding_window_pattern": 2, "rope_scaling": LINEAR, "rope_theta": 5e4, "rope_local_base_freq": 300},
+    ),
+}
+
+
+@pytest.mark.parametrize("family", OLDER_CONFIGS)
+def test_an_older_config_gives_the_same_model(family, family_folder, tmp_path):
+    drop, changes = OLDER_CONFIGS[family]
+    older = DirectModel(edited(family_folder(family), tmp_path / "old", drop, **changes))
+    assert torch.equal(older.logprobs(), DirectModel(family_folder(family)).logprobs())
+
+
+def test_a_window_that_is_switched_off_hides_nothing(family_folder, tmp_path):
+    folder = edited(family_folder("qwen2"), tmp_path / "off", ["layer_types"], use_sliding_window=False)
+    assert gap_to_transformers(folder) < EXACT
+
+
+def test_longrope_follows_the_served_context_and_not_the_prompt(family_folder):
+    folder, short = family_folder("phi3"), PROMPT[:50]
+    assert gap_to_transformers(folder, short, context_limit=64) < EXACT
+    model = DirectModel(folder, context_limit=65)
+    assert gap(model.logprobs(short), expected_logprobs(load_reference(folder))[:50]) < EXACT
+
+
+def test_an_explicit_head_size_shapes_pages_and_rotary_tables(family_folder):
+    model = DirectModel(family_folder("llama")).model
+    expected = load_reference(family_folder("llama")).model.rotary_emb.inv_freq
+    assert (model.shape.hidden_size, model.shape.heads.queries, model.shape.heads.size) == (64, 4, 32)
+    torch.testing.assert_close(model.key_frequencies().float(), expected.expand(2, 16))
+
+
+def test_gemma_is_served_from_a_checkpoint_with_a_vision_tower(family_folder, tmp_path):
+    text = load_reference(family_folder("gemma3_text"))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    whole = Gemma3ForConditionalGeneration(
+        AutoConfig.for_model("gemma3", text_config=text.config, vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert gap(DirectModel(tmp_path).logprobs(), expected_logprobs(text)) < EXACT
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_shards_of_a_narrow_type_match(dtype, tmp_path):
+    load_reference(write_family(tmp_path / "whole", "llama"), dtype).save_pretrained(
+        tmp_path, max_shard_size="40KB"
+    )
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    assert gap_to_transformers(tmp_path) < EXACT
+
+
+@pytest.mark.parametrize("saved", ["embedding", "head", "both", "both, differing"])
+def test_a_tied_checkpoint_loads_however_it_was_saved(saved, family_folder, tmp_path):
+    def resave(weights):
+        embedding = weights.pop(name := "model.embed_tokens.weight")
+        head = embedding.flip(0) if "differing" in saved else embedding
+        tables = {name: embedding, "lm_head.weight": head}
+        tables.pop({"embedding": "lm_head.weight", "head": name}.get(saved), None)
+        return weights | tables
+
+    assert gap_to_transformers(edited(family_folder("qwen2"), tmp_path / "tied", tensors=resave)) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("pooling", "by_mean"),
+    [
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_lasttoken": False}, True),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, False),
+        ({"pooling_mode": "mean"}, True),
+    ],
+)
+def test_an_embedding_model_loads_with_its_pooling(pooling, by_mean, family_folder, tmp_path):
+    AutoModel.from_pretrained(family_folder("qwen2")).save_pretrained(tmp_path)
+    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    direct = DirectModel(tmp_path)
+    assert direct.model.pools_by_mean is by_mean
+    assert torch.equal(direct.logprobs(), DirectModel(family_folder("qwen2")).logprobs())

@@ -1,0 +1,121 @@
+"""GGUF files against their safetensors twins, and damaged ones."""
+
+import random
+import struct
+
+import gguf
+import pytest
+import torch
+from gguf import GGMLQuantizationType as GgmlType
+
+from tests.support.direct_model import DirectModel, expected_logprobs, gap
+from tests.support.families import FEATURES, write_family
+from tests.support.gguf_weights import as_type, write_gguf
+from tests.support.tiny_models import load_reference
+from tokenloom.internal.gguf_file import read_gguf
+from tokenloom.internal.startup import StartupError
+
+# What GGUF has no key for is set to what llama.cpp assumes.
+EXPRESSIBLE = {
+    "qwen2": {"use_sliding_window": False},
+    "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
+}
+
+
+@pytest.mark.parametrize("family", FEATURES)
+def test_a_gguf_matches_its_safetensors_twin(family, tmp_path):
+    folder = write_family(tmp_path / "twin", family, **EXPRESSIBLE.get(family, {}))
+    path = write_gguf(folder, tmp_path / "model.gguf")
+    assert ("rope_freqs.weight" in read_gguf(path).tensors) == (family == "llama")
+    assert gap(DirectModel(path).logprobs(), expected_logprobs(load_reference(folder))) < 1e-3
+
+
+@pytest.fixture(scope="module")
+def sound(family_folder, tmp_path_factory):
+    return write_gguf(family_folder("llama"), tmp_path_factory.mktemp("gguf") / "sound.gguf")
+
+
+def test_the_header_reads_as_the_gguf_package_reads_it(sound):
+    ours, theirs = read_gguf(sound), gguf.GGUFReader(sound)
+    assert ours.metadata == {k: field.contents() for k, field in theirs.fields.items() if k[:5] != "GGUF."}
+    listed = {t.name: (tuple(t.shape[::-1]), t.tensor_type, t.data_offset) for t in theirs.tensors}
+    assert {name: (t.shape, t.ggml_type, t.offset) for name, t in ours.tensors.items()} == listed
+
+
+def overwritten(after, skip, code, value):
+    def damage(data):
+        struct.pack_into(code, data, data.index(after) + len(after) + skip, value)
+        return data
+
+    return damage
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: b"", "isn't a GGUF file"),
+        (lambda data: b"version https://git-lfs", "isn't a GGUF file"),
+        (lambda data: data[:2000], "header claims"),
+        (lambda data: data[: len(data) // 2], "truncated"),
+        (lambda data: data[:-100], "truncated"),
+        (overwritten(b"GGUF", 0, "<I", 1), "version is 1"),
+        (overwritten(b"GGUF", 4, "<Q", 2**60), f"claims {2**60} tensors"),
+        (overwritten(b"GGUF", 20, "<Q", 2**63), f"claims a string of {2**63} bytes"),
+        (overwritten(b"tokenizer.ggml.tokens", 8, "<Q", 2**40), f"claims {2**40} strings"),
+        (overwritten(b"tokenizer.ggml.token_type", 8, "<Q", 2**61), f"claims {2**61} numbers"),
+        (overwritten(b"blk.0.ffn_up.weight", 4, "<Q", 2**40), "'blk.0.ffn_up.weight' ends at"),
+        (overwritten(b"blk.0.ffn_up.weight", 4, "<Q", 32), r"has shape \[112, 32\]"),
+        (overwritten(b"blk.0.ffn_up.weight", 20, "<I", GgmlType.IQ1_S), "unsupported type IQ1_S"),
+        (overwritten(b"blk.0.ffn_up.weight", 20, "<I", 999), "unsupported type 999"),
+        (overwritten(b"blk.0.ffn_down.weight", 20, "<I", GgmlType.Q8_0), "whole blocks"),
+        (
+            lambda data: data.replace(b"blk.1.attn_v.weight", b"blk.1.attn_x.weight"),
+            "no tensor 'blk.1.attn_v",
+        ),
+    ],
+)
+def test_a_damaged_gguf_is_named_with_the_cause(damage, cause, sound, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(damage(bytearray(sound.read_bytes())))
+    with pytest.raises(StartupError, match=rf"bad\.gguf.*{cause}"):
+        DirectModel(tmp_path / "bad.gguf")
+
+
+def test_random_damage_to_the_header_raises_nothing_else(sound, tmp_path):
+    data, draw, refusals = sound.read_bytes(), random.Random(0), 0
+    tokenizer = range(data.index(b"tokenizer.ggml.model"), data.index(b"rope_freqs.weight") - 8)
+    places = [at for at in range(read_gguf(sound).tensors["rope_freqs.weight"].offset) if at not in tokenizer]
+    for at in draw.sample(places, 300):
+        (tmp_path / "bad.gguf").write_bytes(data[:at] + draw.randbytes(1) + data[at + 1 :])
+        try:
+            DirectModel(tmp_path / "bad.gguf", context_limit=16)
+        except StartupError:
+            refusals += 1
+    assert refusals > 200
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        {"general.architecture": "mamba"},
+        {"general.type": "adapter"},
+        {"llama.expert_count": 8},
+        {"llama.rope.scaling.type": "dynamic"},
+        {"split.count": 3},
+    ],
+    ids=lambda metadata: next(iter(metadata)),
+)
+def test_an_unsupported_gguf_is_refused_by_name(metadata, family_folder, tmp_path):
+    with pytest.raises(StartupError, match=rf"odd\.gguf: {next(iter(metadata))}"):
+        DirectModel(write_gguf(family_folder("llama"), tmp_path / "odd.gguf", metadata=metadata))
+
+
+def test_a_missing_gguf_is_not_looked_for_on_the_hub(tmp_path):
+    with pytest.raises(StartupError, match=r"none\.gguf can't be read: No such file"):
+        DirectModel(tmp_path / "none.gguf")
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(GgmlType.F16, torch.float16), (GgmlType.BF16, torch.bfloat16)])
+def test_sixteen_bit_files_hold_the_same_weights(kind, dtype, tmp_path):
+    folder = write_family(tmp_path / "twin", "qwen3", dtype=dtype)
+    path = write_gguf(folder, tmp_path / "model.gguf", as_type(kind))
+    assert gap(DirectModel(path).logprobs(), DirectModel(folder).logprobs()) < 1e-4

@@ -1,0 +1,67 @@
+"""One tiny checkpoint of each family, with every feature that the family has turned on."""
+
+import copy
+import json
+import shutil
+
+from safetensors.torch import load_file, save_file
+
+from tests.support.tiny_models import write_model
+
+TRAINED = {"original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
+YARN = {"rope_type": "yarn", "factor": 8.0, **TRAINED}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+# Three quarters of a head of 16 make six pairs.
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0, 1.1, 1.3, 1.5, 1.7, 2.0],
+    "long_factor": [1.2, 2.0, 3.0, 5.0, 7.0, 8.0],
+}
+FEATURES = {
+    "llama": {
+        "head_dim": 32,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rms_norm_eps": 1e-3,
+        "rope_parameters": {**LLAMA3, "rope_theta": 500.0},
+    },
+    "mistral": {"sliding_window": 8, "rope_parameters": {**LINEAR, "rope_theta": 2000.0}},
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "max_window_layers": 1,
+        "rope_parameters": {**YARN, "rope_theta": 1000.0},
+    },
+    "qwen3": {"head_dim": 32, "attention_bias": True},
+    "phi3": {"sliding_window": 40, "rope_parameters": {**LONGROPE, "partial_rotary_factor": 0.75}, **TRAINED},
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "sliding_window": 8,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": {
+            "full_attention": {**LINEAR, "rope_theta": 50_000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    "gpt2": {"n_inner": 96},
+}
+
+
+def write_family(folder, family, **changes):
+    return write_model(folder, family, **copy.deepcopy({**FEATURES[family], **changes}))
+
+
+def edited(source, folder, drop=(), tensors=None, **config):
+    """A copy with keys of config.json dropped or set, and with `tensors` applied to its dict of weights."""
+    shutil.copytree(source, folder)
+    values = json.loads((folder / "config.json").read_text())
+    values = {key: value for key, value in values.items() if key not in drop} | config
+    (folder / "config.json").write_text(json.dumps(values))
+    if tensors:
+        weights = tensors(load_file(source / "model.safetensors"))
+        save_file({k: v.clone() for k, v in weights.items()}, folder / "model.safetensors", {"format": "pt"})
+    return folder
