@@ -1,0 +1,60 @@
+"""docs/api.md against the protos and the code, and docs/client.md against a real stack."""
+
+import re
+
+from tests.support.tools import ROOT
+from tokenloom.internal import field_checks, transport
+from tokenloom.v1 import admin_pb2, common_pb2, inference_pb2, session_pb2
+from tokenloom_frontend.rpc import limits as rpc_limits
+from tokenloom_frontend.text import limits as text_limits
+from tokenloom_kernels.layout import MAX_TOP_LOGPROBS
+
+API = (ROOT / "docs/api.md").read_text()
+
+
+def section(title):
+    return API.split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def test_every_rpc_field_and_enum_value_is_described():
+    names = {field.name for field in session_pb2.OpenRequest.DESCRIPTOR.oneofs_by_name["command"].fields}
+    for module in admin_pb2, inference_pb2, session_pb2:
+        names |= {
+            rpc.name for service in module.DESCRIPTOR.services_by_name.values() for rpc in service.methods
+        }
+    for module in admin_pb2, common_pb2, inference_pb2:
+        for message in module.DESCRIPTOR.message_types_by_name.values():
+            names |= {field.name for part in [message, *message.nested_types] for field in part.fields}
+        for enum in module.DESCRIPTOR.enum_types_by_name.values():
+            names |= {value.name for value in enum.values if value.number}
+    assert names - set(re.findall(r"`(\w+)`", API)) == {"key", "value"}, "but for the two halves of a map"
+
+
+def test_the_errors_are_those_of_the_protos():
+    table = re.findall(
+        r"^//   ([A-Z_]+) +([A-Z_, ]+)", (ROOT / "protos/tokenloom/v1/common.proto").read_text(), re.M
+    )
+    promised = {(code, reason) for code, reasons in table for reason in re.findall(r"\w+", reasons)}
+    rows = re.findall(r"^\| ([A-Z_]+) \|(.*?)\|", section("Errors"), re.M)
+    assert {
+        (code, reason) for code, reasons in rows for reason in re.findall(r"`(\w+)`", reasons)
+    } == promised
+    assert ("UNAVAILABLE", "DRAINING") in promised
+
+
+def test_the_limits_are_those_of_the_code():
+    limits = [transport.MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, field_checks.MAX_NAME_LENGTH]
+    for module in rpc_limits, text_limits:
+        limits += [value for name, value in vars(module).items() if name.startswith("MAX_")]
+    stated = [int(text.replace(",", "")) for text in re.findall(r"\| ([\d,]+) \|$", section("Limits"), re.M)]
+    assert sorted(stated) == sorted(limits)
+
+
+def test_the_client_page_runs(smol_stack, capsys):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.S))
+    assert set(re.findall(r"Client\(([^,)]*)", code)) == {'"127.0.0.1:50051"'}
+    names = {"__name__": "page"}
+    exec(code.replace("127.0.0.1:50051", smol_stack.address), names)
+    names["client"].close()
+    assert "Paris" in capsys.readouterr().out
+    assert names["choice"].tool_calls[0].arguments["town"] in ("Paris", "Rome")
