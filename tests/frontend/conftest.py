@@ -22,8 +22,9 @@ def executor(_pair):
 def service(_pair):
     """A real frontend, before a scripted executor. No test may leave work or a traceback behind."""
     executor, service = _pair
-    yield service.wait_ready()
+    wait_until(lambda: service.stats().ready)
+    yield service
+    wait_until(lambda: not executor.running and not executor.sessions)
     executor.scripts.clear()
     executor.answering = True
-    wait_until(lambda: not executor.running and not executor.sessions)
     assert "Traceback" not in service.log

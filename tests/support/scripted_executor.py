@@ -83,6 +83,12 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
         for stream in list(self._streams):
             stream.inbox.put(response)
 
+    def end_sessions(self, error):
+        for stream in list(self._streams):
+            while stream.sessions:
+                end = link.SessionEnd(session_id=stream.sessions.popitem()[0], failure=error.to_failure())
+                stream.inbox.put(link.LinkResponse(step={"session_ends": [end]}))
+
     def drop_links(self):
         self.announce(None)
 

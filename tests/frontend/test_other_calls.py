@@ -1,0 +1,105 @@
+import queue
+
+import grpc
+import pytest
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from tokenizers import Tokenizer
+
+from tests.support.calls import error_info, read_all, refusal, request
+from tests.support.processes import wait_until
+from tests.support.scripted_executor import MAX_IN_FLIGHT
+from tests.support.tiny_models import EOS_ID
+from tokenloom.internal.failures import RequestError
+from tokenloom.internal.transport import MAX_MESSAGE_BYTES
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom.v1 import session_pb2, session_pb2_grpc
+
+
+def open_session(service, requests):
+    return session_pb2_grpc.SessionServiceStub(service.channel).Open(iter(requests), timeout=60)
+
+
+def numbered(count):
+    return [session_pb2.OpenRequest(id=number, resume_queue={}) for number in range(1, count + 1)]
+
+
+def test_tokenize_and_detokenize_agree_with_the_tokenizer(service, tiny_model):
+    text = "the weaver 🧵<|im_end|>" * 200
+    expected = Tokenizer.from_file(str(tiny_model / "tokenizer.json")).encode(text).ids
+    assert service.inference.Tokenize(pb.TokenizeRequest(prompt={"text": text})).token_ids == expected
+    decoded = service.inference.Detokenize(pb.DetokenizeRequest(token_ids=expected, keep_special_tokens=True))
+    assert decoded.text == text
+
+
+def test_list_models_joins_what_both_services_know(service, executor, tiny_model):
+    executor.stats.adapters[:] = ["b", "a"]
+    (model,) = service.inference.ListModels(pb.ListModelsRequest()).models
+    assert (model.name, model.context_length, model.eos_token_ids) == (str(tiny_model), 512, [EOS_ID])
+    assert model.adapters == ["a", "b"] and model.reproducible
+    assert len(model.limits.ListFields()) == len(pb.Limits.DESCRIPTOR.fields)
+
+
+def test_reflection_describes_the_public_services(service):
+    database = ProtoReflectionDescriptorDatabase(service.channel)
+    assert {"tokenloom.v1.InferenceService", "tokenloom.v1.SessionService"} < set(database.get_services())
+    assert database.FindFileContainingSymbol("google.rpc.ErrorInfo").name == "google/rpc/error_details.proto"
+
+
+def test_score_encodes_continuations_alone_and_adds_pieces(service, executor):
+    asked = pb.ScoreRequest(prompt={"text": "the"}, continuations=[{"text": "<|im_end|>"}], append_eos=True)
+    (result,) = service.inference.Score(asked).results
+    *plain, end = result.tokens
+    assert b"".join(token.piece for token in plain) == b"<|im_end|>" and len(plain) > 1
+    assert end.token_id == EOS_ID and end.top[0].piece
+
+
+def test_messages_within_the_limit_pass_both_hops(service, executor):
+    response = service.inference.Embed(pb.EmbedRequest(inputs=[{"tokens": {"ids": [4, 5]}}] * 600))
+    assert response.ByteSize() > 4 << 20 and response.embeddings[599].values[-1] == 2
+    assert executor.questions[-1].normalize
+
+    large = session_pb2.OpenRequest(id=1, write_embeddings={"vectors": [{"values": [1.0] * (5 << 18)}]})
+    assert [response.id for response in open_session(service, [large])] == [1]
+    assert executor.session_requests[-1].request.ByteSize() > 5 << 20
+
+    oversized = request(cache_salt="s" * MAX_MESSAGE_BYTES)
+    assert refusal(service.inference.Generate, oversized)[0] == ("RESOURCE_EXHAUSTED", "")
+
+
+def test_a_session_is_answered_in_full_after_its_client_half_closes(service, executor):
+    before, executor.answering = len(executor.session_requests), False
+    stream = open_session(service, numbered(50))
+    wait_until(lambda: len(executor.session_requests) - before >= MAX_IN_FLIGHT)
+    # A round trip on the same link gives any excess the time to arrive.
+    asked = len(executor.questions)
+    embedding = service.inference.Embed.future(pb.EmbedRequest(inputs=[{"text": "after the session"}]))
+    wait_until(lambda: len(executor.questions) > asked)
+    assert len(executor.session_requests) - before == MAX_IN_FLIGHT
+    executor.answering = True
+    assert [response.id for response in stream] == list(range(1, 51))
+    assert embedding.result().embeddings
+
+
+@pytest.mark.parametrize("ending", ["CANCELLED", "CLOSED", "EXECUTOR_LOST"])
+def test_a_session_ends_with_the_reason_and_is_freed(service, executor, ending):
+    requests = queue.SimpleQueue()
+    requests.put(*numbered(1))
+    stream = open_session(service, iter(requests.get, None))
+    assert next(stream).id == 1
+    if ending == "CANCELLED":
+        stream.cancel()
+    elif ending == "EXECUTOR_LOST":
+        executor.drop_links()
+    else:
+        executor.end_sessions(RequestError(ending, "an operator closed it"))
+    assert read_all(stream) == ([], ending)
+    requests.put(None)
+    wait_until(lambda: not executor.sessions)
+
+
+def test_a_session_that_never_speaks_idles_out(service):
+    requests = queue.SimpleQueue()
+    with pytest.raises(grpc.RpcError) as caught:
+        next(open_session(service, iter(requests.get, None)))
+    requests.put(None)
+    assert error_info(caught.value).reason == "IDLE"
