@@ -117,4 +117,5 @@ def _surely_targeted(config: Config, sites: Mapping[str, Site]) -> list[str]:
     targets = config.values.get("target_modules")
     if not isinstance(targets, list) or config.has("layers_to_transform") or config.has("exclude_modules"):
         return []
-    return [name for name in sites if name.endswith(tuple(f".{target}" for target in targets))]
+    endings = tuple(f".{bare_name(str(target))}" for target in targets)
+    return [name for name in sites if f".{name}".endswith(endings)]
