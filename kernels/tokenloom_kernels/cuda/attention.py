@@ -1,0 +1,114 @@
+"""Launches paged attention: a plan for each step, then tasks and their merge for each layer."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.cuda.launcher import Launcher
+from tokenloom_kernels.cuda.program import Program
+from tokenloom_kernels.interface import Batch, Heads
+
+HEAD_SIZES = (16, 32, 64, 96, 128, 256)
+PLAN = Program("attention_plan", threads=256)
+MERGE = Program("attention_merge", threads=256)
+
+_UNLIMITED = 2**31 - 1
+# A pass of more lines than this goes to the wide blocks.
+_NARROW_LINES = 32
+# Blocks loop over the tasks, so the grid needs only the likely count and not the greatest possible.
+_LIKELY_PASSES = 512
+_MAX_GRID_HEIGHT = 65535
+_TASK_WORDS = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block's shape, and the passes that it takes. `attention_task.cuh` says what lines and steps are."""
+
+    program: Program
+    lines: int
+    step_keys: int
+    fewest_lines: int
+    most_lines: int
+    # How many blocks keep one processor busy.
+    blocks_per_processor: int
+
+
+@cache
+def tilings(head_size: int) -> tuple[Tiling, Tiling]:
+    """One warp a block for decoding, which memory limits, and four for prefill, which arithmetic limits."""
+    if head_size not in HEAD_SIZES:
+        raise ValueError(
+            f"the CUDA kernels take head sizes {', '.join(map(str, HEAD_SIZES))}, not {head_size}: "
+            "use --kernels reference"
+        )
+    # The largest heads leave registers for only half as much.
+    step_keys, wide_tiles = (32, 1) if head_size > 128 else (64, 2)
+
+    def tiling(warps: int, warp_tiles: int, fewest: int, most: int, blocks: int) -> Tiling:
+        lines = warps * warp_tiles * 16
+        shared_bytes = (lines + 2 * step_keys) * (head_size + 8) * 2 + lines * 28
+        macros = (("HEAD_SIZE", head_size), ("STEP_KEYS", step_keys), ("WARP_TILES", warp_tiles))
+        program = Program("attention", 32 * warps, shared_bytes, macros)
+        return Tiling(program, lines, step_keys, fewest, most, blocks)
+
+    return tiling(1, 1, 1, _NARROW_LINES, 5), tiling(4, wide_tiles, _NARROW_LINES + 1, _UNLIMITED, 2)
+
+
+@dataclass(frozen=True)
+class Plan:
+    tiling: Tiling
+    tasks: Tensor
+    task_count: Tensor
+    grid_height: int
+    split_budget: int
+
+
+def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) -> list[Plan]:
+    rows, group = batch.slots.shape[0], heads.queries // heads.keys
+    lines = rows * group
+    plans = []
+    for tiling in tilings(heads.size):
+        if lines < tiling.fewest_lines:
+            continue
+        budget = launch.gpu.processors * tiling.blocks_per_processor // heads.keys if split else 0
+        passes = min(rows, lines // tiling.fewest_lines)
+        # Each pass, and the padding, may end in a part-filled tile.
+        capacity = lines // tiling.lines + passes + 1 + budget
+        tasks = launch.empty(capacity, _TASK_WORDS, dtype=torch.int32)
+        count = launch.empty(1, dtype=torch.int32)
+        launch(
+            PLAN, (1,), tasks, count, batch.pass_starts, batch.slots, batch.page_starts, rows, group,
+            _window(heads), tiling.fewest_lines, tiling.most_lines, tiling.lines, tiling.step_keys, budget,
+        )  # fmt: skip
+        likely = min(rows, _LIKELY_PASSES) if tiling.fewest_lines == 1 else lines // tiling.lines + 1
+        plans.append(Plan(tiling, tasks, count, min(likely + budget, _MAX_GRID_HEIGHT), budget))
+    return plans
+
+
+def attend(
+    launch: Launcher, plans: list[Plan], queries: Tensor, cache: Tensor, batch: Batch, heads: Heads
+) -> Tensor:
+    out = launch.empty(*queries.shape)
+    group = heads.queries // heads.keys
+    for plan in plans:
+        partials = (plan.split_budget, heads.keys, plan.tiling.lines)
+        outputs = launch.empty(*partials, heads.size, dtype=torch.float32)
+        softmaxes = launch.empty(*partials, 2, dtype=torch.float32)
+        launch(
+            plan.tiling.program, (heads.keys, plan.grid_height), out, outputs, softmaxes, queries, cache,
+            plan.tasks, plan.task_count, batch.slots, batch.mask_starts, batch.mask_counts, batch.lists,
+            group, _window(heads), heads.scale * math.log2(math.e),
+        )  # fmt: skip
+        launch(
+            MERGE, (heads.keys, plan.split_budget), out, outputs, softmaxes, plan.tasks, plan.task_count,
+            group, plan.tiling.lines, heads.size // 8,
+        )  # fmt: skip
+    return out
+
+
+def _window(heads: Heads) -> int:
+    return min(heads.window or _UNLIMITED, _UNLIMITED)

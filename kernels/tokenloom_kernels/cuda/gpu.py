@@ -1,0 +1,93 @@
+"""All that the kernel set asks of CuPy and of the CUDA driver."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from tokenloom_kernels.cuda.program import COMPILER_OPTIONS, Program, read_source
+
+Grid = tuple[int, ...]
+Launch = Callable[[Grid, Sequence[np.generic]], None]
+Work = Callable[[], None]
+
+
+class Gpu(Protocol):
+    device: torch.device
+    processors: int
+
+    def read(self, file: str) -> str:
+        """A source file's text."""
+
+    def compile(self, program: Program, text: str) -> Launch:
+        """The result launches on torch's current stream, and passes each argument's bytes unchecked."""
+
+    def run_and_record(self, work: Work) -> Work:
+        """Does the work once, and returns what does it again with no Python."""
+
+
+class NvidiaGpu:
+    """torch's current device."""
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise ValueError("the CUDA kernels need an NVIDIA GPU, and torch finds none")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        if properties.major < 8:
+            raise ValueError(
+                f"the CUDA kernels need compute capability 8.0 or later, and {properties.name} has "
+                f"{properties.major}.{properties.minor}: use --kernels reference"
+            )
+        try:
+            import cupy
+        except ImportError as error:
+            raise ValueError(
+                f"the CUDA kernels need CuPy ({error}): install tokenloom[cuda], or use --kernels reference"
+            ) from error
+        self.processors: int = properties.multi_processor_count
+        self._cupy = cupy
+        self._streams: dict[int, Any] = {}
+        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        # Graphs can share their memory and run in any order, since none leaves a result in it.
+        self._pool = torch.cuda.graph_pool_handle()
+        # Otherwise cuBLAS may add up the parts of a split product in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def read(self, file: str) -> str:
+        return read_source(file)
+
+    def compile(self, program: Program, text: str) -> Launch:
+        kernel = self._cupy.RawKernel(text, program.name, options=COMPILER_OPTIONS)
+        kernel.compile()
+        if program.shared_bytes:
+            kernel.max_dynamic_shared_size_bytes = program.shared_bytes
+
+        def launch(grid: Grid, arguments: Sequence[np.generic]) -> None:
+            with self._current_stream():
+                kernel(grid, (program.threads,), tuple(arguments), shared_mem=program.shared_bytes)
+
+        return launch
+
+    def run_and_record(self, work: Work) -> Work:
+        # The real run is on the stream of the capture, so that what can't be recorded is done by then:
+        # compiling, loading modules, and setting up cuBLAS for that stream.
+        caller = torch.cuda.current_stream()
+        self._capture_stream.wait_stream(caller)
+        with torch.cuda.stream(self._capture_stream):
+            work()
+        caller.wait_stream(self._capture_stream)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may be loading an adapter meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    def _current_stream(self) -> Any:
+        """torch's current stream as one of CuPy's, which has a current stream of its own."""
+        stream = torch.cuda.current_stream(self.device)
+        if stream.cuda_stream not in self._streams:
+            self._streams[stream.cuda_stream] = self._cupy.cuda.Stream.from_external(stream)
+        return self._streams[stream.cuda_stream]

@@ -1,0 +1,188 @@
+"""The kernel set: each operation's launch, and CUDA graphs of small steps."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tokenloom_kernels.blocks import BLOCK_SIZE
+from tokenloom_kernels.cuda import attention, products
+from tokenloom_kernels.cuda.gpu import Gpu, NvidiaGpu, Work
+from tokenloom_kernels.cuda.launcher import Launcher
+from tokenloom_kernels.cuda.program import Program
+from tokenloom_kernels.interface import (
+    Activation,
+    Adapters,
+    Batch,
+    Heads,
+    Kernels,
+    Norm,
+    Weight,
+    WeightFormat,
+)
+
+NORM = Program("norm_rows", threads=256)
+ACTIVATE = Program("activate")
+ROTATE = Program("rotate_and_store")
+COPY = Program("copy_rows", threads=256)
+ADAPTER_DOWN = Program("adapter_down")
+ADAPTER_UP = Program("adapter_up")
+SAMPLE = Program("sample", threads=512)
+EMBED = {bits: Program("embed", macros=(("BITS", bits),)) for bits in products.BITS.values()}
+
+# A larger step keeps the GPU busy for longer than Python takes to launch it.
+MAX_RECORDED_ROWS = 512
+_MAX_RANK = 256
+_RANK_SHARES = 8
+
+
+class CudaKernels(Kernels):
+    name = "cuda"
+
+    def __init__(self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None) -> None:
+        if dtype not in (torch.bfloat16, torch.float16):
+            raise ValueError(f"the CUDA kernels compute in bfloat16 or float16, not {dtype}")
+        self._gpu = gpu or NvidiaGpu()
+        self.device = self._gpu.device
+        self.dtype = self.cache_dtype = dtype
+        self.reproducible = reproducible
+        self._launch = Launcher(self._gpu, dtype)
+        self._recordings: dict[tuple[int, Hashable], Work] = {}
+        # Layers share a plan, but only inside `replay`: outside it, a batch's contents may change.
+        self._plans: dict[tuple[int, Heads], tuple[Batch, list[attention.Plan]]] | None = None
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        outputs, inputs = matrix.shape
+        if inputs % 8:
+            raise ValueError(
+                f"the CUDA kernels need widths that are multiples of 8, not {inputs}: use --kernels reference"
+            )
+        data = self._upload(matrix)
+        return Weight(
+            data, None if bias is None else self._upload(bias), WeightFormat(self.dtype), outputs, inputs
+        )
+
+    def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
+        bricks = products.to_bricks(blocks.to(self.device), format)
+        bias = None if bias is None else self._upload(bias)
+        return Weight(bricks, bias, format, len(blocks), bricks.shape[1] * BLOCK_SIZE)
+
+    def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
+        out = self._launch.empty(len(ids), table.inputs)
+        program = EMBED[products.BITS[table.format]]
+        self._launch(program, (len(ids),), out, table.data.view(torch.uint8), ids, table.inputs // 8, scale)
+        return out
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if self._suits_cublas(weight):
+            return functional.linear(x, weight.data, weight.bias)
+        return products.multiply(self._launch, x, weight, self.dtype)
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        if self._suits_cublas(weight) and weight.bias is None:
+            return torch.mm(x, weight.data.T, out_dtype=torch.float32)
+        return products.multiply(self._launch, x, weight, torch.float32)
+
+    def add_adapters(self, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:
+        rows, inputs, outputs = len(x), x.shape[1] // 8, y.shape[1] // 8
+        low = self._launch.empty(rows, _MAX_RANK, dtype=torch.float32)
+        lookup = (adapters.row_slots, adapters.table[:, site], adapters.memory)
+        self._launch(ADAPTER_DOWN, (rows, _RANK_SHARES), low, x, *lookup, inputs)
+        self._launch(ADAPTER_UP, (rows, -(-outputs // ADAPTER_UP.threads)), y, low, *lookup, inputs, outputs)
+
+    def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+        rows, width = residual.shape
+        out = self._launch.empty(rows, width)
+        settings = (norm.scale, norm.bias, width // 8, norm.epsilon, norm.centered)
+        self._launch(NORM, (rows,), out, residual, add, *settings)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        rows, width = len(x), x.shape[1] // (2 if gated else 1)
+        if width % 8:
+            raise ValueError(f"activate: the width must be a multiple of 8, not {width}")
+        out = self._launch.empty(rows, width)
+        grid = (rows, -(-width // (8 * ACTIVATE.threads)))
+        self._launch(ACTIVATE, grid, out, x, width // 8, activation is Activation.GELU_TANH, gated)
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotary: Tensor | None,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        norms: list[Tensor | float | None] = [None, 0.0, None, 0.0]
+        if head_norms is not None:
+            norms = [field for norm in head_norms for field in (norm.scale, norm.epsilon)]
+        grid = (len(qkv), -(-(heads.queries + 2 * heads.keys) * 32 // ROTATE.threads))
+        self._launch(
+            ROTATE, grid, qkv, cache, batch.cache_slots, batch.positions, rotary,
+            0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.size, *norms,
+        )  # fmt: skip
+
+    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        plans = {} if self._plans is None else self._plans
+        key = (id(batch), heads)
+        if key not in plans:
+            # Where a context is split depends on its company. The batch is held so that its id stays its own.
+            plans[key] = batch, attention.plan_attention(self._launch, batch, heads, not self.reproducible)
+        return attention.attend(self._launch, plans[key][1], queries, cache, batch, heads)
+
+    def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
+        if target.dtype != source.dtype or target.shape[1:] != source.shape[1:]:
+            raise TypeError("copy_rows: the rows of the target and the source differ in dtype or shape")
+        target, source = _row_bytes(target), _row_bytes(source)
+        self._launch(COPY, (len(target_rows),), target, target_rows, source, source_rows, target.shape[1], 0)
+
+    def sample(self, logits: Tensor, settings: Tensor, lists: Tensor, results: Tensor) -> None:
+        rows, vocabulary = logits.shape
+        scratch = self._launch.empty(rows, vocabulary, dtype=torch.float32)
+        self._launch(SAMPLE, (rows,), results, scratch, logits, settings, lists, vocabulary)
+
+    def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
+        # Refuses a head size at start, and not in the first step.
+        attention.tilings(heads.size)
+        return super().new_cache(layers, pages, heads)
+
+    def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:
+        layers, pages = cache.shape[:2]
+        data = _row_bytes(cache.view(layers * pages, -1))
+        targets, sources = targets.to(self.device, torch.int32), sources.to(self.device, torch.int32)
+        self._launch(COPY, (len(targets), layers), data, targets, data, sources, data.shape[1], pages)
+
+    def padded(self, rows: int) -> int:
+        if rows <= 2 or rows > MAX_RECORDED_ROWS:
+            return rows
+        step = 4 if rows <= 8 else 8 if rows <= 32 else 16 if rows <= 128 else 32
+        return -(-rows // step) * step
+
+    def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:
+        def step() -> None:
+            self._plans = {}
+            try:
+                work()
+            finally:
+                self._plans = None
+
+        if rows > MAX_RECORDED_ROWS:
+            step()
+        elif recording := self._recordings.get((rows, key)):
+            recording()
+        else:
+            self._recordings[rows, key] = self._gpu.run_and_record(step)
+
+    def _suits_cublas(self, weight: Weight) -> bool:
+        return not self.reproducible and weight.format.value == self.dtype
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        # Always a copy, which is aligned, as a view of a checkpoint's file may not be.
+        return tensor.to(self.device, self.dtype, copy=True).contiguous()
+
+
+def _row_bytes(tensor: Tensor) -> Tensor:
+    return (tensor[:, None] if tensor.ndim == 1 else tensor.view(len(tensor), -1)).view(torch.uint8)

@@ -1,0 +1,179 @@
+// Paged attention on tensor cores, with an online softmax. The grid is (KV heads, tasks).
+//
+// A warp owns WARP_TILES tiles of 16 lines. Values arrive while scores are computed, and the next keys
+// while values are weighed. A line's arithmetic is the same in every block shape.
+#include "attention_mask.cuh"
+#include "attention_task.cuh"
+#include "reduce.cuh"
+
+constexpr int LINES = THREADS / WARP * WARP_TILES * 16;
+constexpr int VECTORS = HEAD_SIZE / 8, PAGE_VECTORS = PAGE_SIZE * VECTORS, STEP_PAGES = STEP_KEYS / PAGE_SIZE;
+
+// The spare vector puts eight rows in different banks.
+using Head = Vector[VECTORS + 1];
+
+struct Shared {
+  Head queries[LINES], keys[STEP_KEYS], values[STEP_KEYS];
+  u64 visible[LINES];
+  Sight sights[LINES];
+};
+
+// Accumulator fragments: element i of [m][n] is at line own_line(m, i / 2), column 8n + own_column() + i % 2.
+using Scores = float[WARP_TILES][STEP_KEYS / 8][4];
+using Outputs = float[WARP_TILES][VECTORS][4];
+using Softmaxes = Softmax[WARP_TILES][2];
+
+DEVICE int tile_line(int m) { return (warp() * WARP_TILES + m) * 16; }
+DEVICE int own_line(int m, int half) { return tile_line(m) + 8 * half + lane() / 4; }
+DEVICE int own_column() { return lane() % 4 * 2; }
+
+// Starts copying a step's keys or values. Lane i has the step's page i. Slots from `count` on become zero,
+// since a weight of zero doesn't hide a NaN.
+DEVICE void fetch(Head* tile, const Vector* head, u32 page_stride, int lane_page, int count) {
+  // A warp takes consecutive keys, a lane always the same columns, so that all offsets are constants.
+  constexpr int WARP_KEYS = STEP_KEYS / (THREADS / WARP), RUN = WARP_KEYS < PAGE_SIZE ? WARP_KEYS : PAGE_SIZE;
+  constexpr int ACROSS = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : 2;
+  u32 own_key = warp() * WARP_KEYS + lane() / ACROSS, column = lane() % ACROSS;
+  UNROLL for (int run = 0; run < WARP_KEYS; run += RUN) {
+    u32 page = shuffle(lane_page, (own_key + run) / PAGE_SIZE);
+    const Vector* source = head + ((u64)page * page_stride + (own_key % PAGE_SIZE * VECTORS + column));
+    Vector* target = &tile[own_key][column] + run * (VECTORS + 1);
+    UNROLL for (int key = 0; key < RUN; key += WARP / ACROSS)
+      UNROLL for (int v = 0; v < VECTORS; v += ACROSS)
+        copy_async(target + key * (VECTORS + 1) + v, source + key * VECTORS + v, run + key < count - (int)own_key);
+  }
+  commit_copies();
+}
+
+DEVICE void score(Scores& scores, const Shared& shared) {
+  UNROLL for (int k = 0; k < HEAD_SIZE / 16; ++k) {
+    u32 a[WARP_TILES][4], b[4];
+    UNROLL for (int m = 0; m < WARP_TILES; ++m)
+      load_matrices(a[m], &shared.queries[tile_line(m) + lane() % 16][2 * k + lane() / 16]);
+    UNROLL for (int n = 0; n < STEP_KEYS / 16; ++n) {
+      load_matrices(b, &shared.keys[16 * n + lane() / 16 * 8 + lane() % 8][2 * k + lane() / 8 % 2]);
+      UNROLL for (int m = 0; m < WARP_TILES; ++m) {
+        multiply_add(scores[m][2 * n], a[m], b[0], b[1]);
+        multiply_add(scores[m][2 * n + 1], a[m], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// Turns scores into weights, and rescales what has been summed. Each lane totals only its own columns.
+DEVICE void soften(Scores& scores, Outputs& outputs, Softmaxes& softmaxes, const u64* visible, float scale) {
+  UNROLL for (int m = 0; m < WARP_TILES; ++m)
+    UNROLL for (int half = 0; half < 2; ++half) {
+      auto at = [&](int i) -> float& { return scores[m][i / 2][2 * half + i % 2]; };
+      u64 hidden = ~visible[own_line(m, half)] >> own_column();
+      if (hidden)
+        UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i)
+          if (hidden >> (i / 2 * 8 + i % 2) & 1) at(i) = -INFINITE;
+
+      float highest = at(0);
+      UNROLL for (int i = 1; i < STEP_KEYS / 4; ++i) highest = fmaxf(highest, at(i));
+      Softmax& softmax = softmaxes[m][half];
+      float peak = fmaxf(softmax.peak, warp_reduce<4>(highest, Max()) * scale);
+      float base = baseline(peak), shrink = fast_exp2(softmax.peak - base);
+      softmax = {peak, softmax.total * shrink};
+      UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) softmax.total += at(i) = fast_exp2(fmaf(at(i), scale, -base));
+      UNROLL for (int i = 0; i < 2 * VECTORS; ++i) outputs[m][i / 2][2 * half + i % 2] *= shrink;
+    }
+}
+
+DEVICE void weigh_values(Outputs& outputs, const Scores& weights, const Shared& shared) {
+  UNROLL for (int k = 0; k < STEP_KEYS / 16; ++k) {
+    // Two accumulator fragments side by side have the layout of one left operand.
+    u32 a[WARP_TILES][4], b[4];
+    UNROLL for (int m = 0; m < WARP_TILES; ++m)
+      UNROLL for (int i = 0; i < 4; ++i)
+        a[m][i] = narrow_pair(weights[m][2 * k + i / 2][i % 2 * 2], weights[m][2 * k + i / 2][i % 2 * 2 + 1]);
+    UNROLL for (int n = 0; n < HEAD_SIZE / 16; ++n) {
+      load_matrices_transposed(b, &shared.values[16 * k + lane() % 16][2 * n + lane() / 16]);
+      UNROLL for (int m = 0; m < WARP_TILES; ++m) {
+        multiply_add(outputs[m][2 * n], a[m], b[0], b[1]);
+        multiply_add(outputs[m][2 * n + 1], a[m], b[2], b[3]);
+      }
+    }
+  }
+}
+
+// `scale` includes log2(e). The partial results are [split tasks][KV heads][LINES].
+KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, const Vector* queries,
+                 i64 queries_stride, const Vector* cache, const Task* tasks, const int* task_count,
+                 const int* slots, const int* mask_starts, const int* mask_counts, const int* lists, int group,
+                 int window, float scale) {
+  Shared& shared = dynamic_shared<Shared>();
+  int key_head = blockIdx.x, key_heads = gridDim.x, page_stride = 2 * key_heads * PAGE_VECTORS;
+  const Vector* keys = cache + key_head * PAGE_VECTORS;
+  const Vector* values = keys + key_heads * PAGE_VECTORS;
+
+  for (int number = blockIdx.y; number < *task_count; number += gridDim.y) {
+    const Task task = tasks[number];
+    auto page_of = [&](int step) {
+      int index = step * STEP_PAGES + lane() % STEP_PAGES;
+      return index * PAGE_SIZE < task.end_slot ? lists[task.page_start + index] : 0;
+    };
+    // A tile's spare lines repeat its last, and are never written.
+    auto clamped = [&](int line) { return min(task.first_line + line, task.end_line - 1); };
+
+    int page = page_of(task.first_step);
+    if (task.first_step < task.end_step) {
+      NO_UNROLL for (int i = threadIdx.x; i < LINES * VECTORS; i += THREADS) {
+        i64 head = head_offset(clamped(i / VECTORS), group, key_head, queries_stride, VECTORS);
+        copy_async(&shared.queries[i / VECTORS][i % VECTORS], queries + head + i % VECTORS, true);
+      }
+      fetch(shared.keys, keys, page_stride, page, task.end_slot - task.first_step * STEP_KEYS);
+    }
+    if (threadIdx.x < LINES) {
+      int row = clamped(threadIdx.x) / group;
+      shared.sights[threadIdx.x] = {slots[row], mask_starts[row], mask_starts[row] + mask_counts[row], 0, 0};
+    }
+
+    Outputs outputs = {};
+    Softmaxes softmaxes;
+    UNROLL for (int m = 0; m < WARP_TILES; ++m) softmaxes[m][0] = softmaxes[m][1] = {-INFINITE, 0.0f};
+    NO_UNROLL for (int step = task.first_step; step < task.end_step; ++step) {
+      int first = step * STEP_KEYS;
+      wait_copies<0>();
+      // The keys are whole, and every warp has finished with the last values and mask.
+      __syncthreads();
+      fetch(shared.values, values, page_stride, page, task.end_slot - first);
+      page = page_of(step + 1);
+      if (threadIdx.x < LINES) shared.visible[threadIdx.x] = shared.sights[threadIdx.x].visible(first, window, lists);
+      Scores scores = {};
+      score(scores, shared);
+
+      wait_copies<0>();
+      // The values and the mask are whole, and every warp has finished with the keys.
+      __syncthreads();
+      // The sooner the next keys start the better, but the largest tiles have no registers for it yet.
+      constexpr bool CROWDED = WARP_TILES * HEAD_SIZE > 128;
+      if (CROWDED) soften(scores, outputs, softmaxes, shared.visible, scale);
+      if (step + 1 < task.end_step) fetch(shared.keys, keys, page_stride, page, task.end_slot - first - STEP_KEYS);
+      if (!CROWDED) soften(scores, outputs, softmaxes, shared.visible, scale);
+      weigh_values(outputs, scores, shared);
+    }
+
+    // Read again, so that the loop above needn't hold it in registers.
+    const Task done = tasks[number];
+    UNROLL for (int m = 0; m < WARP_TILES; ++m)
+      UNROLL for (int half = 0; half < 2; ++half) {
+        float total = warp_reduce<4>(softmaxes[m][half].total, Sum());
+        int line = done.first_line + own_line(m, half);
+        if (line >= done.end_line) continue;
+        if (done.parts > 1) {
+          int partial = (number * key_heads + key_head) * LINES + own_line(m, half);
+          if (own_column() == 0) partial_softmaxes[partial] = {softmaxes[m][half].peak, total};
+          float* target = partial_outputs + (i64)partial * HEAD_SIZE + own_column();
+          UNROLL for (int i = 0; i < 2 * VECTORS; ++i) target[i / 2 * 8 + i % 2] = outputs[m][i / 2][2 * half + i % 2];
+        } else {
+          float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
+          Half* head = out + head_offset(line, group, key_head, key_heads * group * HEAD_SIZE, HEAD_SIZE);
+          UNROLL for (int n = 0; n < VECTORS; ++n)
+            *reinterpret_cast<u32*>(head + 8 * n + own_column()) =
+                narrow_pair(outputs[m][n][2 * half] * factor, outputs[m][n][2 * half + 1] * factor);
+        }
+      }
+  }
+}

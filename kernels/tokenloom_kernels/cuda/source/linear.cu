@@ -1,0 +1,108 @@
+// out = x weights^T + bias on tensor cores, for Halves (BITS 16) or quantized weights.
+//
+// Each element has one accumulator, which takes the inputs in order, 16 at a time. So its bits don't
+// depend on the tile's shape or on the other rows. The grid is (row tiles, column tiles).
+#include "quantized.cuh"
+
+constexpr int WARPS_ACROSS = THREADS / WARP / WARPS_DOWN;
+constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN, WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
+constexpr int VECTORS = DEPTH / 8;
+
+// DEPTH inputs of a tile. The spare vector puts eight rows in different banks.
+struct Stage {
+  Vector x[TILE_ROWS][VECTORS + 1];
+#if BITS == 16
+  Vector weights[TILE_COLUMNS][VECTORS + 1];
+#else
+  Vector weights[TILE_COLUMNS / 8][DEPTH / 32 * sizeof(Brick) / sizeof(Vector)];
+#endif
+};
+
+// Starts copying WIDTH vectors of each row, from `first` on. What lies outside the matrix becomes zero.
+template <int WIDTH, int ROWS, int PITCH>
+DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride, int rows, int width, int first) {
+  // A thread keeps its column, so that its addresses differ by constants.
+  constexpr int ACROSS = THREADS / ROWS > 8 ? THREADS / ROWS : WIDTH < 8 ? WIDTH : 8;
+  int own_row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
+  const Vector* source = matrix + own_row * stride + first + column;
+  UNROLL for (int row = 0; row < ROWS; row += THREADS / ACROSS)
+    UNROLL for (int v = 0; v < WIDTH; v += ACROSS)
+      if (v + ACROSS <= WIDTH || v + column < WIDTH)
+        copy_async(&tile[own_row + row][column + v], source + row * stride + v,
+                   row < rows - own_row && v < width - first - column);
+}
+
+DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const Stage& stage, int row, int column) {
+  UNROLL for (int k = 0; k < DEPTH / 32; ++k) {
+    u32 a[WARP_ROWS / 16][2][4], b[4];
+    UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
+      UNROLL for (int half = 0; half < 2; ++half)
+        load_matrices(a[m][half], &stage.x[row + 16 * m + lane() % 16][4 * k + 2 * half + lane() / 16]);
+    UNROLL for (int n = 0; n < WARP_COLUMNS / 8; ++n) {
+#if BITS == 16
+      load_matrices(b, &stage.weights[column + 8 * n + lane() % 8][4 * k + lane() / 8]);
+#else
+      dequantize(b, reinterpret_cast<const Brick*>(stage.weights[column / 8 + n])[k], lane());
+#endif
+      UNROLL for (int half = 0; half < 2; ++half)
+        UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
+          multiply_add(sums[m][n], a[m][half], b[2 * half], b[2 * half + 1]);
+    }
+  }
+}
+
+// One of `out` and `float_out` is null.
+KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const u8* weights, const Half* bias,
+              int rows, int outputs, int inputs) {
+  Stage(&stages)[STAGES] = dynamic_shared<Stage[STAGES]>();
+  int first_row = blockIdx.x * TILE_ROWS, first_column = blockIdx.y * TILE_COLUMNS;
+  int warp_row = warp() / WARPS_ACROSS * WARP_ROWS, warp_column = warp() % WARPS_ACROSS * WARP_COLUMNS;
+
+  // A band is what lies together in memory: one output's Halves, or eight outputs' bricks.
+  constexpr int BAND = BITS == 16 ? 1 : 8;
+  constexpr int BRICK_VECTORS = BITS == 16 ? 4 : sizeof(Brick) / sizeof(Vector);
+  constexpr int BAND_STEP = DEPTH / 32 * BRICK_VECTORS;
+  int band_vectors = BITS == 16 ? inputs / 8 : inputs / 32 * BRICK_VECTORS;
+  const Vector* bands = reinterpret_cast<const Vector*>(weights) + (i64)(first_column / BAND) * band_vectors;
+  int band_count = divide_up(outputs - first_column, BAND), steps = divide_up(inputs, DEPTH);
+  x += first_row * x_stride;
+
+  auto fetch_step = [&](int step) {
+    if (step < steps) {
+      Stage& stage = stages[step % STAGES];
+      fetch<VECTORS>(stage.x, x, x_stride, rows - first_row, inputs / 8, step * VECTORS);
+      fetch<BAND_STEP>(stage.weights, bands, band_vectors, band_count, band_vectors, step * BAND_STEP);
+    }
+    // An empty group too, so that the wait below counts the same to the end.
+    commit_copies();
+  };
+
+  float sums[WARP_ROWS / 16][WARP_COLUMNS / 8][4] = {};
+  NO_UNROLL for (int step = 0; step < STAGES - 1; ++step) fetch_step(step);
+  NO_UNROLL for (int step = 0; step < steps; ++step) {
+    wait_copies<STAGES - 2>();
+    // This step's stage is whole, and every warp has left the last one, which is refilled next.
+    __syncthreads();
+    fetch_step(step + STAGES - 1);
+    accumulate(sums, stages[step % STAGES], warp_row, warp_column);
+  }
+
+  // Through shared memory, so that a warp writes consecutive elements.
+  auto& tile = reinterpret_cast<float(&)[TILE_ROWS][TILE_COLUMNS + 8]>(stages);
+  static_assert(sizeof(tile) <= sizeof(stages), "the result must fit where the stages were");
+  __syncthreads();
+  UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
+    UNROLL for (int n = 0; n < WARP_COLUMNS / 8; ++n)
+      UNROLL for (int i = 0; i < 4; ++i)
+        tile[warp_row + 16 * m + i / 2 * 8 + lane() / 4][warp_column + 8 * n + lane() % 4 * 2 + i % 2] = sums[m][n][i];
+  __syncthreads();
+  int column = first_column + threadIdx.x % TILE_COLUMNS;
+  if (column >= outputs) return;
+  float added = bias ? widen(bias[column]) : 0.0f;
+  for (int row = threadIdx.x / TILE_COLUMNS; row < min(TILE_ROWS, rows - first_row); row += THREADS / TILE_COLUMNS) {
+    float value = tile[row][threadIdx.x % TILE_COLUMNS] + added;
+    i64 at = (i64)(first_row + row) * outputs + column;
+    if (out) out[at] = narrow(value);
+    else float_out[at] = value;
+  }
+}

@@ -1,0 +1,45 @@
+// Residual addition and RMS or layer norm. A block takes a row.
+#include "reduce.cuh"
+
+KERNEL norm_rows(Vector* out, Vector* residual, i64 residual_stride, const Vector* add, i64 add_stride,
+                 const Floats* scale, const Floats* bias, int vectors, float epsilon, int centered) {
+  Exchange& exchange = static_shared<Exchange>();
+  i64 row = blockIdx.x;
+  residual += row * residual_stride;
+  float x[8], sum = 0, squares = 0;
+  for (int v = threadIdx.x; v < vectors; v += THREADS) {
+    widen(x, residual[v]);
+    if (add) {
+      float added[8];
+      widen(added, add[row * add_stride + v]);
+      UNROLL for (int i = 0; i < 8; ++i) x[i] += added[i];
+      Vector rounded = narrow(x);
+      residual[v] = rounded;
+      widen(x, rounded);
+    }
+    UNROLL for (int i = 0; i < 8; ++i) sum += x[i], squares = fmaf(x[i], x[i], squares);
+  }
+
+  float mean = 0;
+  if (centered) {
+    // A second pass, since the mean square less the squared mean cancels badly.
+    mean = block_reduce(sum, Sum(), exchange) / (8 * vectors);
+    squares = 0;
+    for (int v = threadIdx.x; v < vectors; v += THREADS) {
+      widen(x, residual[v]);
+      UNROLL for (int i = 0; i < 8; ++i) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+    }
+  }
+  float factor = rsqrtf(block_reduce(squares, Sum(), exchange) / (8 * vectors) + epsilon);
+
+  for (int v = threadIdx.x; v < vectors; v += THREADS) {
+    widen(x, residual[v]);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Floats scales = scale[2 * v + half], biases = {};
+      if (bias) biases = bias[2 * v + half];
+      UNROLL for (int i = 0; i < 4; ++i)
+        x[4 * half + i] = fmaf((x[4 * half + i] - mean) * factor, scales.at[i], biases.at[i]);
+    }
+    out[row * vectors + v] = narrow(x);
+  }
+}

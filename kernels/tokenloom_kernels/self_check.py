@@ -1,0 +1,188 @@
+"""Compares a kernel set with the reference, so that a wrong kernel stops the start and serves no one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
+from tokenloom_kernels.layout import SAMPLE_RESULT
+from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
+
+
+class KernelMismatch(Exception):
+    """A kernel's result isn't the reference's."""
+
+
+def check_kernels(kernels: Kernels, heads: Heads) -> None:
+    """Runs every operation, with attention in the model's own shape. Raises KernelMismatch."""
+    check = Comparison(kernels)
+    # A GPU needs a large product to reach its largest tile.
+    outputs = 6152 if kernels.device.type == "cuda" else 136
+    for format in (None, WeightFormat.Q8_0, WeightFormat.Q4_0):
+        check.products((1, 70, 200), outputs, 320, format)
+    check.adapters(72, 136)
+    check.norm(2072)
+    check.activate(1048)
+    check.copies(heads)
+    passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
+    passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})
+    batch = make_batch(passes, kernels.device, padding=3)
+    check.rotate_and_store(batch, pages, heads, heads.size // 2, head_norms=True)
+    for window in (None, 40):
+        check.attend(batch, pages, replace(heads, window=window))
+    penalties = {"repetition_penalty": 3, "frequency_penalty": 1, "presence_penalty": 1}
+    draws = [
+        Draw({"temperature": 0, "logprob_count": 6}),
+        Draw({"temperature": 2, "top_p": 0.3}),
+        Draw({"temperature": 3, "top_k": 20, "min_p": 0.1, "token_count": 4000}),
+        Draw(penalties, bias={9: 4}, prompt=range(0, 60, 2), output=[3, 3, 9], allowed=range(50)),
+    ]
+    check.sample(check.random(4 * len(draws), 5003, dtype=torch.float32) * 3, 4 * draws)
+
+
+class Comparison:
+    """Each method gives seeded inputs to one operation of the set and of the float32 reference."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+        self.reference = ReferenceKernels(str(kernels.device))
+        self.generator = torch.Generator().manual_seed(0)
+        # Two units in the last place of the narrowest type: one rounding inside a kernel, and one after it.
+        self.tolerance = max(2 * torch.finfo(kernels.cache_dtype).eps, 1e-4)
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, generator=self.generator)
+        return values.to(self.kernels.device, dtype or self.kernels.dtype)
+
+    def expect(self, kernel: str, got: Tensor, wanted: Tensor, exactly: bool = False) -> None:
+        if got.shape != wanted.shape:
+            raise KernelMismatch(f"the {self.kernels.name} kernel {kernel} gave the wrong shape")
+        got, wanted = got.float(), wanted.float()
+        allowed = 0 if exactly else self.tolerance * (wanted.abs() + wanted.square().mean().sqrt())
+        wrong = ~((got - wanted).abs() <= allowed)
+        if wrong.any():
+            raise KernelMismatch(
+                f"the {self.kernels.name} kernel {kernel} differs from the reference in {int(wrong.sum())} of "
+                f"{wrong.numel()} values: {got[wrong][0]:.6g} should be {wanted[wrong][0]:.6g}"
+            )
+
+    def products(self, rows: Sequence[int], outputs: int, inputs: int, format: WeightFormat | None) -> None:
+        sets = (self.kernels, self.reference)
+        for bias in (None, self.random(outputs).cpu()):
+            if format is None:
+                matrix = self.random(outputs, inputs).cpu() / inputs**0.5
+                ours, theirs = (each.pack(matrix, bias) for each in sets)
+            else:
+                blocks = random_blocks(outputs, inputs, format, self.generator)
+                ours, theirs = (each.pack_blocks(blocks, format, bias) for each in sets)
+            for count in rows:
+                x = self.random(count, inputs + 8)[:, 8:]
+                name = "logits" if bias is None else "linear"
+                got = getattr(self.kernels, name)(x, ours)
+                self.expect(f"{name} ({ours.format.name})", got, self.reference.linear(x.float(), theirs))
+        ids = self._ints([outputs - 1, 0, outputs // 2])
+        wanted = self.reference.embed(theirs, ids, 3.0)
+        self.expect(f"embed ({ours.format.name})", self.kernels.embed(ours, ids, 3.0), wanted)
+
+    def adapters(self, inputs: int, outputs: int, ranks: tuple[int, int] = (3, 20)) -> None:
+        second = -(-ranks[0] * (inputs + outputs) // 16) * 16
+        memory = self.random(second + ranks[1] * (inputs + outputs), dtype=self.kernels.cache_dtype) / 8
+        table = self._ints([0, 0, 0, 0, 0, 0, 0, ranks[0], 0, 0, second, ranks[1]]).view(3, 2, 2)
+        adapters = Adapters(self._ints([2, 0, 1, 1, 2]), table, memory)
+        x, y = self.random(5, inputs), self.random(5, outputs + 16)
+        wanted = y.to(torch.float32, copy=True)
+        self.kernels.add_adapters(y[:, 8:-8], x, adapters, 1)
+        self.reference.add_adapters(wanted[:, 8:-8], x.float(), adapters, 1)
+        self.expect("add_adapters", y, wanted)
+
+    def norm(self, width: int) -> None:
+        for centered, added in product((False, True), repeat=2):
+            scale, bias = self.random(2, width, dtype=torch.float32)
+            norm = Norm(1 + scale / 4, bias if centered else None, 0.1, centered)
+            residual, add = self.random(3, width) + 1, self.random(3, width) if added else None
+            total = residual.clone() if add is None else residual + add
+            got = self.kernels.norm(residual, norm, add)
+            self.expect("norm", residual, total, exactly=True)
+            self.expect("norm", got, self.reference.norm(total.float(), norm))
+
+    def activate(self, width: int) -> None:
+        for activation, gated in product(Activation, (False, True)):
+            x = self.random(3, 2 * width) * 2
+            wanted = self.reference.activate(x.float(), activation, gated)
+            self.expect("activate", self.kernels.activate(x, activation, gated), wanted)
+
+    def copies(self, heads: Heads) -> None:
+        targets, sources = self._ints([4, 0]), self._ints([1, 3])
+        for width in (72, 3):
+            target, source = self.random(2, 5, width)
+            wanted = target.clone()
+            self.kernels.copy_rows(target, targets, source, sources)
+            self.reference.copy_rows(wanted, targets, source, sources)
+            self.expect("copy_rows", target, wanted, exactly=True)
+        cache, wanted = self.caches(5, heads, layers=2)
+        self.kernels.copy_pages(cache, targets, sources)
+        self.reference.copy_pages(wanted, targets, sources)
+        self._expect_cache("copy_pages", cache, wanted, exactly=True)
+
+    def caches(self, pages: int, heads: Heads, layers: int = 1) -> tuple[Tensor, Tensor]:
+        """The set's cache and the reference's, with the same random contents."""
+        ours, theirs = (each.new_cache(layers, pages, heads) for each in (self.kernels, self.reference))
+        for our, their in zip(self.kernels.by_slot(ours), self.reference.by_slot(theirs), strict=True):
+            their.copy_(our.copy_(self.random(*our.shape)))
+        return ours, theirs
+
+    def rotate_and_store(self, batch: Batch, pages: int, heads: Heads, width: int, head_norms: bool) -> None:
+        angles = self.random(int(batch.positions.max()) + 1, width // 2, dtype=torch.float32)
+        rotary = torch.cat([angles.cos(), angles.sin()], 1) if width else None
+        scales = 1 + self.random(2, heads.size, dtype=torch.float32) / 4
+        norms = (Norm(scales[0], None, 0.1, False), Norm(scales[1], None, 0.5, False)) if head_norms else None
+        qkv = self.random(len(batch.slots), (heads.queries + 2 * heads.keys) * heads.size)
+        wanted = qkv.to(torch.float32, copy=True)
+        ours, theirs = self.caches(pages, heads)
+        self.kernels.rotate_and_store(qkv, rotary, ours[0], batch, heads, norms)
+        self.reference.rotate_and_store(wanted, rotary, theirs[0], batch, heads, norms)
+        queries = (slice(int(batch.pass_starts[-1])), slice(heads.queries * heads.size))
+        self.expect("rotate_and_store", qkv[queries], wanted[queries])
+        self._expect_cache("rotate_and_store", ours, theirs)
+
+    def attend(self, batch: Batch, pages: int, heads: Heads) -> None:
+        ours, theirs = self.caches(pages, heads)
+        width, real = heads.queries * heads.size, int(batch.pass_starts[-1])
+        queries = self.random(len(batch.slots), width + 16)[:, :width]
+        got = self.kernels.attend(queries, ours[0], batch, heads)
+        wanted = self.reference.attend(queries.float(), theirs[0], batch, heads)
+        self.expect("attend", got[:real], wanted[:real])
+        self.expect("attend", got[real:] * 0, wanted[real:], exactly=True)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        settings, lists = make_settings(draws, logits.shape[1], self.kernels.device)
+        ours, theirs = self._ints([0]).repeat(2, len(draws), SAMPLE_RESULT.itemsize // 4)
+        self.reference.sample(logits, settings, lists, theirs)
+        self.kernels.sample(logits.clone(), settings, lists, ours)
+        got, wanted = (results.cpu().numpy().view(SAMPLE_RESULT)[:, 0] for results in (ours, theirs))
+        for row, draw in enumerate(draws):
+            asked = int(draw.numbers.get("logprob_count", 0)) if wanted["token"][row] >= 0 else 0
+            listed = int(min(max(asked - 1, 0), draw.numbers.get("token_count", logits.shape[1])))
+            for field, count in (
+                ("token", 1),
+                ("logprob", asked),
+                ("top_ids", listed),
+                ("top_logprobs", listed),
+            ):
+                our, their = (torch.tensor(each[field][row]).view(-1)[:count] for each in (got, wanted))
+                if not torch.allclose(our.double(), their.double(), rtol=0, atol=1e-4):
+                    raise KernelMismatch(
+                        f"the {self.kernels.name} kernel sample differs from the reference in row {row}'s "
+                        f"{field}: {our.tolist()} should be {their.tolist()}"
+                    )
+
+    def _expect_cache(self, kernel: str, ours: Tensor, theirs: Tensor, exactly: bool = False) -> None:
+        for our, their in zip(self.kernels.by_slot(ours), self.reference.by_slot(theirs), strict=True):
+            self.expect(kernel, our, their, exactly)
+
+    def _ints(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)

@@ -1,0 +1,95 @@
+"""Made-up inputs for the kernels, for the start-up check, the tests and the benchmarks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE
+from tokenloom_kernels.interface import Batch, WeightFormat
+from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS
+
+_ROW_FIELDS = ("tokens", "positions", "slots", "cache_slots", "page_starts", "mask_starts", "mask_counts")
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`rows` rows that follow `cached` slots of a page list. `masks` has run lengths by row."""
+
+    cached: int
+    rows: int
+    pages: Sequence[int]
+    masks: Mapping[int, Sequence[int]] = field(default_factory=dict)
+
+
+def scattered_passes(lengths: Sequence[tuple[int, int]]) -> tuple[list[Pass], int]:
+    """A pass for each (cached, rows), on shuffled pages, and the number of pages."""
+    counts = [-(-(cached + rows) // PAGE_SIZE) for cached, rows in lengths]
+    pages = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
+    return [Pass(*length, own.tolist()) for length, own in zip(lengths, pages, strict=True)], sum(counts)
+
+
+def make_batch(passes: Sequence[Pass], device: torch.device, padding: int = 0) -> Batch:
+    lists: list[int] = []
+    rows: list[tuple[int, ...]] = []
+    starts = []
+    for one in passes:
+        starts.append(len(rows))
+        page_start = len(lists)
+        lists += one.pages
+        for row, slot in enumerate(range(one.cached, one.cached + one.rows)):
+            runs = one.masks.get(row, ())
+            cache_slot = one.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
+            rows.append((0, slot, slot, cache_slot, page_start, len(lists), len(runs)))
+            lists += runs
+    starts += [len(rows)] * (len(rows) + padding + 1 - len(starts))
+    rows += [(0, 0, 0, PADDING_SLOT, 0, 0, 0)] * padding
+    columns = dict(zip(_ROW_FIELDS, zip(*rows, strict=True), strict=True), pass_starts=starts, lists=lists)
+    tensors = {
+        name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in columns.items()
+    }
+    return Batch(**tensors, adapters=None)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One row's sampling. `numbers` are fields of SAMPLE_SETTINGS, which otherwise change nothing."""
+
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    bias: Mapping[int, float] = field(default_factory=dict)
+    prompt: Sequence[int] = ()
+    output: Sequence[int] = ()
+    allowed: Sequence[int] | None = None
+
+
+def make_settings(draws: Sequence[Draw], vocabulary: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The `settings` and `lists` of `Kernels.sample`. Each row's key is its number, unless it gives one."""
+    records = np.zeros(len(draws), SAMPLE_SETTINGS)
+    lists = [0]
+    for row, draw in enumerate(draws):
+        fields = {"key": row, "temperature": 1, "top_p": 1, "repetition_penalty": 1, **draw.numbers}
+        fields |= {"bias_start": len(lists), "bias_count": len(draw.bias)}
+        for token, bias in draw.bias.items():
+            lists += [token, int(np.float32(bias).view(np.int32))]
+        fields |= {"history_start": len(lists), "prompt_count": len(draw.prompt)}
+        fields |= {"history_count": len(draw.prompt) + len(draw.output)}
+        lists += [*draw.prompt, *draw.output]
+        if draw.allowed is not None:
+            bits = np.isin(np.arange(-(-vocabulary // 32) * 32), draw.allowed)
+            fields |= {"allowed_start": len(lists), "allowed_count": len(bits) // 32}
+            lists += np.packbits(bits, bitorder="little").view(np.int32).tolist()
+        for name, value in ({"token_count": vocabulary} | fields).items():
+            records[name][row] = value
+    settings = torch.from_numpy(records[:, None].view(np.int32))
+    return settings.to(device), torch.tensor(lists, dtype=torch.int32, device=device)
+
+
+def random_blocks(outputs: int, inputs: int, format: WeightFormat, generator: torch.Generator) -> Tensor:
+    """A quantized matrix whose product with standard normal inputs is about standard normal."""
+    shape = (outputs, inputs // BLOCK_SIZE)
+    integers = torch.randint(256, (*shape, BLOCK_BYTES[format] - 2), generator=generator, dtype=torch.uint8)
+    spread = 74 if format is WeightFormat.Q8_0 else 4.6
+    scales = torch.randn(*shape, 1, generator=generator) / (spread * inputs**0.5)
+    return torch.cat([scales.half().view(torch.uint8), integers], -1).flatten(1)

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from tests.support.host_cuda import HostGpu
+from tokenloom_kernels.cuda import CudaKernels
+from tokenloom_kernels.cuda.gpu import NvidiaGpu
+from tokenloom_kernels.self_check import Comparison
+
+
+@pytest.fixture(params=["forwards", "backwards", pytest.param("gpu", marks=pytest.mark.gpu)])
+def gpu(request):
+    """The host's stand-in, with its threads in each order, and then the real thing."""
+    if request.param == "gpu":
+        yield NvidiaGpu()
+        return
+    # This makes torch.empty fill with NaN, so an element that a kernel forgets can't pass by luck.
+    torch._C._set_deterministic_algorithms(True)
+    yield HostGpu(backwards=request.param == "backwards")
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(gpu):
+    return CudaKernels(torch.bfloat16, False, gpu)
+
+
+@pytest.fixture
+def check(kernels):
+    return Comparison(kernels)
