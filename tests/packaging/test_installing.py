@@ -81,8 +81,9 @@ def new_environment(folder):
     return [*PIP, "--python", folder / "bin/python"], next(folder.glob("lib/*/site-packages"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_is_whole_and_serves(repository, tiny_model, tmp_path, source):
+# Each new copy would compile the CPU kernels again, and once shows that they can be.
+@pytest.mark.parametrize(("source", "kernels"), [("wheel", "auto"), ("git", "reference")])
+def test_an_installed_copy_is_whole_and_serves(repository, tiny_model, tmp_path, source, kernels):
     pip, packages = new_environment(tmp_path / "env")
     target = f"git+file://{repository}"
     if source == "wheel":
@@ -100,8 +101,7 @@ def test_an_installed_copy_is_whole_and_serves(repository, tiny_model, tmp_path,
     assert (tmp_path / "env/share/tokenloom/protos/tokenloom/v1/inference.proto").is_file()
 
     port = free_port()
-    # A new copy would compile the CPU kernels again.
-    flags = ["--model", tiny_model, "--port", str(port), "--kernels", "reference", "--kv-pages", "8"]
+    flags = ["--model", tiny_model, "--port", str(port), "--kernels", kernels, "--kv-pages", "8"]
     with subprocess.Popen([tmp_path / "env/bin/tokenloom", "up", *flags], cwd=tmp_path) as up:
         try:
             with tokenloom.Client(f"127.0.0.1:{port}") as client:

@@ -39,4 +39,4 @@ def test_the_grpcurl_lines_run(smol_stack, page):
         [place] = [i for i, word in enumerate(words) if re.fullmatch(r"(localhost|127\.0\.0\.1):50051", word)]
         words[place] = smol_stack.address
         output = output_of(tool("grpcurl"), *words)
-        assert '"finishReason"' in output if "/Generate" in words[-1] else output.strip()
+        assert "FINISH_REASON_" in output if "/Generate" in words[-1] else output.strip()
