@@ -7,6 +7,7 @@ MAX_TOOLS = 512
 MAX_STOP_STRINGS = 256
 MAX_STOP_STRING_CHARS = 4096
 MAX_GRAMMAR_BYTES = 1_000_000
+MAX_UNCUT_CHARS = 8_000_000
 MAX_JSON_DEPTH = 100
 # CPU time of the rendering thread, so that a busy machine fails no request.
 MAX_TEMPLATE_SECONDS = 2.0

@@ -16,7 +16,7 @@ from tokenloom_frontend.text.model import LoadedText
 from tokenloom_frontend.text.vocabulary import folder, tiktoken_ranks
 from tokenloom_frontend.text.vocabulary.gguf import gguf_templates, gguf_vocabulary
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
-from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
+from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocabulary
 
 
 def load_text(settings: FrontendSettings) -> TextModel:
@@ -70,5 +70,5 @@ def _named_vocabulary(name: str) -> Vocabulary:
 def _naming(subject: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, TemplateError, RecursionError) as error:
+    except (OSError, ValueError, TemplateError, RecursionError, UnencodableError) as error:
         raise StartupError(f"can't load {subject}: {' '.join(str(error).split())}") from error

@@ -64,7 +64,7 @@ class TiktokenTokenizer(Tokenizer):
             try:
                 ids += self._encoding.encode_ordinary(part)
             except BaseException as error:  # a Rust panic isn't an Exception
-                raise UnencodableError(f"can't be tokenized: {error}") from error
+                raise UnencodableError(f"can't be tokenized with tiktoken's pattern: {error}") from error
         return ids
 
 

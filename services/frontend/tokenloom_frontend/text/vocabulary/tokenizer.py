@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom_frontend.text.limits import MAX_UNCUT_CHARS, check_count
 from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
 
 # Encoding takes some hundred bytes of memory for each character, so a long text goes in batches.
@@ -44,6 +45,7 @@ class Tokenizer(ABC):
             if token_limit is not None and at_least > token_limit:
                 problem = f"{field} has at least {at_least} tokens, and the limit is {token_limit}"
                 raise RequestError("CONTEXT_OVERFLOW", problem, field=field, limit=token_limit)
+            check_count(field, chars, MAX_UNCUT_CHARS, "characters with no space between words to cut at")
             try:
                 ids += self._encode(batch)
             except UnencodableError as error:

@@ -1,0 +1,72 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import text_models as tm
+from tokenloom_frontend.text.output.stop_strings import StopStrings
+
+
+def run(text, ids, reason=tm.STOP, **stopping):
+    return tm.stream(tm.prepare(text, prompt={"text": "a"}, stopping=stopping), ids, reason)
+
+
+def test_a_character_split_over_tokens_arrives_whole(tiny_text):
+    deltas = run(tiny_text, tm.byte_ids(tiny_text, "中😀".encode()))
+    assert [delta.text for delta in deltas] == ["", "", "中", "", "", "", "😀", ""]
+
+
+def test_leading_and_repeated_spaces_survive(spaced_text):
+    assert tm.join(run(spaced_text, spaced_text.encode_plain("an     b", "text"))).text == " an     b"
+
+
+def test_only_a_stray_byte_is_replaced(spaced_text):
+    ids = tm.byte_ids(spaced_text, "中".encode() + b"\x80a\xe4")
+    assert [delta.text for delta in run(spaced_text, ids)] == ["", "", "中", "\ufffd", "a", "", "\ufffd"]
+    assert spaced_text.decode(ids, keep_special=False) == "中\ufffda\ufffd"
+
+
+@given(st.lists(st.integers(0, 319), max_size=40))
+def test_joined_deltas_equal_the_whole_text(tiny_text, ids):
+    data = b"".join(tiny_text.pieces[token_id] for token_id in ids if token_id not in tiny_text.special_ids)
+    assert tm.join(run(tiny_text, ids)).text == data.decode(errors="replace") == tiny_text.decode(ids, False)
+
+
+def test_no_part_of_a_stop_string_is_sent():
+    text = tm.smol()
+    deltas = run(text, text.encode_plain(" brown fox jumps", "text"), strings=["own fox"])
+    assert [delta.text for delta in deltas] == [" br", "", ""]
+    assert (deltas[-1].finish_reason, deltas[-1].stop_string) == (tm.STOP, "own fox")
+
+    cut_short = tm.join(run(text, text.encode_plain(" brown", "text"), tm.LENGTH, strings=["own fox"]))
+    assert (cut_short.text, cut_short.finish_reason, cut_short.stop_string) == (" brown", tm.LENGTH, "")
+
+
+def test_a_stop_string_within_min_tokens_never_counts(tiny_text):
+    source = "a\n" + "b" * 20 + "\nc"
+    whole = tm.join(run(tiny_text, tm.byte_ids(tiny_text, source.encode()), strings=["\n"], min_tokens=20))
+    assert whole.text == source[:22]
+
+
+@given(
+    st.lists(st.text("ab]^", min_size=1, max_size=4), min_size=1, max_size=4),
+    st.lists(st.text("ab]^c", max_size=4), max_size=12),
+    st.integers(0, 4),
+)
+def test_stop_strings_match_a_plain_search_however_the_text_is_split(strings, chunks, early):
+    stage, sent = StopStrings(sorted(set(strings))), ""
+    for index, chunk in enumerate(chunks):
+        sent += stage.feed(chunk, counts=index >= early)
+        if stage.found:
+            break
+        held = "".join(chunks[: index + 1])[len(sent) :]
+        assert any(string.startswith(held) and string != held for string in strings)
+    whole = "".join(chunks)
+    ends = range(len("".join(chunks[:early])) + 1, len(whole) + 1)
+    longest_first = sorted(strings, key=len, reverse=True)
+    stops = ((whole[: end - len(s)], s) for end in ends for s in longest_first if whole[:end].endswith(s))
+    assert (sent + stage.flush(), stage.found) == next(stops, (whole, ""))
+
+
+@pytest.mark.parametrize("strings", [[""], ["a"] * 257, ["a" * 4097]], ids=["empty", "many", "long"])
+def test_bad_stop_strings_are_refused(tiny_text, strings):
+    assert "stopping.strings" in tm.refusal("BAD_FIELD", tm.prepare, tiny_text, stopping={"strings": strings})
