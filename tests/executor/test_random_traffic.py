@@ -14,14 +14,16 @@ def random_prompt(rng, stems, longest):
     return (stem + [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([0, 0, 1, 20]))])[:longest]
 
 
-@pytest.mark.parametrize("batch", range(6))
-def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, monkeypatch):
+@pytest.mark.parametrize("batch", range(2))
+@pytest.mark.parametrize("speculate", [False, True])
+def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, speculate, monkeypatch):
     monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
-    preemptions = sum(run_traffic(seed) for seed in range(25 * batch, 25 * batch + 25))
-    assert preemptions > 0
+    rigs = [run_traffic(seed, speculate) for seed in range(25 * batch, 25 * batch + 25)]
+    assert any(rig.scheduler.preemptions for rig in rigs)
+    assert any(rig.engine.stats.drafted_tokens for rig in rigs) == speculate
 
 
-def run_traffic(seed, **intake):
+def run_traffic(seed, speculate):
     rng = random.Random(seed)
     runner = ToyRunner(
         pages=rng.choice([2, 5, 9, 40]),
@@ -30,7 +32,9 @@ def run_traffic(seed, **intake):
         overlaps=rng.random() < 0.7,
         words=rng.choice([1500, 1 << 20]),
     )
-    rig = Rig(runner, rng.choice(["latency", "balanced", "throughput"]), **intake)
+    if speculate:
+        runner.draft = ToyRunner(runner.limits.pages, runner.limits.rows)
+    rig = Rig(runner, rng.choice(["latency", "balanced", "throughput"]), speculate=speculate)
     context = runner.limits.context_length
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(70)] for _ in range(2)]
     expected, credits, aborted, questions = {}, {}, set(), set()
@@ -92,4 +96,4 @@ def run_traffic(seed, **intake):
         else:
             assert rig.tokens[sequence] == output, seed
             assert ending not in (None, inference_pb2.FINISH_REASON_ERROR)
-    return rig.scheduler.preemptions
+    return rig

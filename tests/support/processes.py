@@ -37,12 +37,12 @@ def wait_until(condition, seconds=30):
 class Service:
     """`tokenloom COMMAND --model MODEL --port PORT FLAGS...`, which is ended on leaving a `with` block."""
 
-    def __init__(self, command, model, *flags, port=None, env=None):
+    def __init__(self, command, model, *flags, port=None, env=None, program=TOKENLOOM):
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         descriptor, path = tempfile.mkstemp(suffix=".log")
         self._log = Path(path)
-        arguments = [*TOKENLOOM, command, *map(str, ["--model", model, "--port", self.port, *flags])]
+        arguments = [*program, command, *map(str, ["--model", model, "--port", self.port, *flags])]
         self.process = subprocess.Popen(
             arguments, stdout=descriptor, stderr=descriptor, env={**os.environ, **(env or {})}
         )

@@ -1,5 +1,7 @@
 """From settings to a runner that is ready."""
 
+from dataclasses import replace
+
 import structlog
 import torch
 
@@ -26,10 +28,14 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
         adapters = None
         if settings.adapter_dir is not None:
             adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model, kernels)
+        draft = _load_draft(settings, kernels, model)
         if kernels.name == "cuda" and kernels.device.type == "cuda":
-            _check(kernels, model)
-        runner = ModelRunner(model, kernels, choose_limits(settings, model, kernels), adapters)
+            for each in filter(None, (model, draft)):
+                _check(kernels, each)
+        runner = ModelRunner(model, kernels, choose_limits(settings, model, kernels, draft), adapters)
         warm_up(runner)
+        if draft is not None:
+            runner.draft = _draft_runner(draft, runner)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"model {settings.model!r} doesn't fit in {kernels.device.type} memory") from error
     limits = runner.limits
@@ -84,6 +90,32 @@ def _cuda_obstacle(settings: ExecutorSettings) -> str | None:
     except ImportError:
         return "CuPy isn't installed: install the `cuda` extra"
     return None
+
+
+def _load_draft(settings: ExecutorSettings, kernels: Kernels, model: Model) -> Model | None:
+    if settings.speculate in (None, "ngram"):
+        return None
+    draft = load_model(replace(settings, model=str(settings.speculate)), kernels, model.shape.context_length)
+    # Models with one tokenizer may still pad their output layers differently.
+    if abs(draft.shape.vocab_size - model.shape.vocab_size) > model.shape.vocab_size // 100:
+        raise StartupError(
+            f"--speculate {settings.speculate!r} has a vocabulary of {draft.shape.vocab_size}, and the model "
+            f"one of {model.shape.vocab_size}: a draft model must have the same tokenizer"
+        )
+    return draft
+
+
+def _draft_runner(draft: Model, main: ModelRunner) -> ModelRunner:
+    limits = replace(
+        main.limits,
+        spare_states=0,
+        context_length=draft.shape.context_length,
+        vocab_size=draft.shape.vocab_size,
+        hidden_size=draft.shape.hidden_size,
+    )
+    runner = ModelRunner(draft, main.kernels, limits)
+    warm_up(runner)
+    return runner
 
 
 def _check(kernels: Kernels, model: Model) -> None:

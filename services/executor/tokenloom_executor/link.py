@@ -2,11 +2,13 @@
 
 import queue
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Protocol
 
 from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import common_pb2
+from tokenloom_executor.constraints import Grammars, grammars_for
 
 
 class Work(Protocol):
@@ -34,6 +36,10 @@ class Link:
         self.token_ids: list[int] = []
         self._news: executor_pb2.Step | None = None
         self._outbox: queue.SimpleQueue[executor_pb2.LinkResponse | None] = queue.SimpleQueue()
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return grammars_for(self.hello)
 
     @property
     def news(self) -> executor_pb2.Step:

@@ -37,7 +37,7 @@ class Request:
         self.arrived = time.monotonic()
         self.error: RequestError | None = None
         # Called when the last job has closed.
-        self.cleanups: list[Callable[[], None]] = []
+        self.cleanups: list[Callable[[], object]] = []
         self._closed_jobs = 0
 
     @property

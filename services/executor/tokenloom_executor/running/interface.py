@@ -27,6 +27,8 @@ class Runner(ABC):
     limits: Limits
     facts: ModelFacts
     adapters: "AdapterStore | None" = None
+    # Of the draft model, if there is one.
+    draft: "Runner | None" = None
     # Whether `submit` returns before the work is done. The engine then submits a step before it collects
     # the one before.
     overlaps: bool

@@ -106,7 +106,7 @@ class ModelRunner(Runner):
 
     def _forward(self, plan: Plan) -> None:
         kernels, size = self.kernels, self.kernels.padded(len(plan.tokens))
-        adapters = self.adapters and (self.adapters.table, self.adapters.memory)
+        adapters = (self.adapters.table, self.adapters.memory) if self.adapters else None
         batch = self._batches.stage(plan, size, self._drawn_tokens, adapters)
 
         def work() -> None:

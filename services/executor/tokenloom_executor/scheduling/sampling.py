@@ -35,6 +35,13 @@ def draw_record(sampling: common_pb2.Sampling, choice: int, token_count: int, lo
     return record.tobytes()
 
 
+def with_logprob(record: bytes) -> bytes:
+    """The same draw, reporting its token's log-probability and no other."""
+    changed = bytearray(record)
+    struct.pack_into("i", changed, _OFFSETS["logprob_count"], 1)
+    return bytes(changed)
+
+
 def has_penalties(sampling: common_pb2.Sampling) -> bool:
     return sampling.repetition_penalty not in (0, 1) or bool(
         sampling.presence_penalty or sampling.frequency_penalty

@@ -24,6 +24,8 @@ class Scheduler:
         self.pool = PagePool(limits.pages)
         # The engine lowers this to retry a step that was too large.
         self.budget = limits.rows
+        # Whether a step may be planned while another is in flight.
+        self.plans_ahead = True
         self.preemptions = 0
         self.in_flight: deque[Step] = deque()
         # A job is in one of these. Waiting jobs hold no pages, and the two lists are in order of rank.
@@ -62,7 +64,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, which is in flight until `retire` or `abandon`. None if nothing can run now."""
-        if self._victim() and self.in_flight:
+        if self.in_flight and (not self.plans_ahead or self._victim()):
             return None
         while True:
             preempted = self._preempt()
