@@ -67,4 +67,4 @@ $(BIN)/pip:
 
 # Editable, so it never needs installing again.
 $(BIN)/tokenloom: | .venv/has-runtime
-	$(PIP) --quiet --no-deps --editable .
+	$(PIP) --quiet --quiet --no-deps --editable .
