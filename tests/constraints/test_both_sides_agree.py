@@ -7,6 +7,7 @@ import re
 import jsonschema
 import pytest
 
+from tests.support import schemas
 from tests.support import text_models as tm
 from tests.support.tiny_models import CHAT_TEMPLATE
 from tokenloom_executor.constraints import grammars_for
@@ -97,6 +98,15 @@ def test_a_forced_call_always_fits_its_tool(tmp_path, kind, clue, choice):
         assert answers == [["get"]] * 20
     else:
         assert {name for names in answers for name in names} == set(SCHEMAS) and max(map(len, answers)) > 1
+
+
+def test_whatever_the_masks_let_through_fits_the_schema(text, constrain):
+    chance, closers = random.Random(0), tm.byte_ids(text, b'"}]')
+    for schema in schemas.SCHEMAS:
+        start = constrain(json_schema=json.dumps(schema))
+        for _ in range(5):
+            answer = text.decode(tm.wander(start.fork(), [2], chance, closers), keep_special=True)
+            schemas.check(answer, schema)
 
 
 def test_a_forced_call_cannot_have_a_constraint_too(text):

@@ -91,6 +91,11 @@ BAD = {
     "false": ({"json_schema": "false"}, "some value fits"),
     "contradiction": ({"json_schema": '{"type": "integer", "minimum": 2, "maximum": 1}'}, "minimum"),
     "unsupported": ({"json_schema": '{"type": "array", "uniqueItems": true}'}, "uniqueItems"),
+    "inexact": ({"json_schema": '{"items": {"enum": [9007199254740993]}}'}, "2^53"),
+    "keys may repeat": (
+        {"json_schema": '{"properties": {"default": {"minProperties": 2}}}'},
+        "minProperties",
+    ),
     "lenient": ({"json_schema": '{"x-guidance": {"lenient": true}}'}, "x-guidance"),
     "other file": ({"json_schema": '{"$ref": "other.json"}'}, "other.json"),
     "lookahead": ({"regex": "a(?=b)"}, "look-around"),

@@ -7,13 +7,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jsonschema
 import pytest
 
 import tokenloom
 from tests.support import text_models as tm
 from tests.support.processes import stack
-from tests.support.schemas import SCHEMAS, WORD, array, record
+from tests.support.schemas import SCHEMAS, WORD, array, check, record
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ASK = [{"role": "user", "content": "Answer in JSON."}]
@@ -55,9 +54,7 @@ def test_every_finished_answer_fits_its_schema(request, service, choices):
             for choice in answers:
                 if choice.finish_reason != "length":
                     assert choice.finish_reason == "stop"
-                    jsonschema.validate(
-                        json.loads(choice.text), SCHEMAS[index], format_checker=jsonschema.FormatChecker()
-                    )
+                    check(choice.text, SCHEMAS[index])
                     finished.add(index)
     assert len(finished) >= 50
 
@@ -72,7 +69,7 @@ def test_constrained_choices_are_the_same_after_preemption_and_on_either_back_en
     assert choices == client.generate(ASK, **options).choices
     assert len({choice.text for choice in choices}) == 4
     for choice in choices:
-        jsonschema.validate(json.loads(choice.text), schema)
+        check(choice.text, schema)
 
 
 def test_a_million_of_one_character_harms_nothing_on_tiktoken(ranks_stack):
@@ -103,7 +100,7 @@ def test_a_favoured_stop_id_waits_for_the_end_of_the_json(client):
         client, ASK, json_schema=record(a=WORD), stop_token_ids=[stop_id], logit_bias={stop_id: 100}
     )
     assert choice.finish_reason == "stop"
-    jsonschema.validate(json.loads(choice.text), record(a=WORD))
+    check(choice.text, record(a=WORD))
 
 
 @pytest.mark.parametrize("options", [{"min_tokens": 50}, {"ignore_eos": True}])
@@ -119,7 +116,7 @@ def test_a_named_tool_is_called_and_max_tokens_can_cut_the_call(smol_stack):
         whole = both_ways(client, ASK, tools=TOOLS, tool_choice="note")
         [call] = whole.tool_calls
         assert (whole.finish_reason, whole.text) == ("tool_calls", "")
-        jsonschema.validate(call.arguments, TOOLS[0]["parameters"])
+        check(call.arguments_json, TOOLS[0]["parameters"])
 
         pieces = tm.smol().pieces
         count = next(at for at, token_id in enumerate(whole.token_ids) if b"[" in pieces[token_id]) + 1

@@ -11,6 +11,8 @@ from tokenloom.internal.failures import RequestError
 from tokenloom_executor.constraints.reasoning import Phase, Place, ReasoningTags
 from tokenloom_executor.constraints.token_table import Mask, TokenTable
 
+_QUOTED = re.compile(r" *\d+ \||[ |^]*$|<non-verbose")
+
 
 def refusal(problem: str) -> RequestError:
     return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem}", field="constraint")
@@ -19,7 +21,7 @@ def refusal(problem: str) -> RequestError:
 def matcher_refusal(matcher: llguidance.LLMatcher) -> RequestError:
     """Without the lines of the grammar that llguidance quotes, most of which the caller didn't write."""
     lines = matcher.get_error().replace("NoExtensionBias", "no text fits it").splitlines()
-    problem = " ".join(line.strip()[:300] for line in lines if not re.match(r" *\d* \||<non-verbose", line))
+    problem = " ".join(line.strip()[:300] for line in lines if not _QUOTED.match(line))
     return refusal(problem[:1000])
 
 

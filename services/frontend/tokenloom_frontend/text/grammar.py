@@ -12,6 +12,7 @@ from llguidance import gbnf_to_lark, regex_to_lark
 from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2
 from tokenloom_frontend.text.json_fields import parse_json
+from tokenloom_frontend.text.json_schema import enforceable
 from tokenloom_frontend.text.limits import MAX_GRAMMAR_BYTES
 from tokenloom_frontend.text.tool_formats import ARGUMENTS, NAME, ToolFormat
 
@@ -108,6 +109,10 @@ def _json_rule(schema: Any, field: str) -> str:
         raise _refusal(field, "must be a JSON Schema that some value fits")
     if "x-guidance" in schema:
         raise _refusal(field, "can't set x-guidance: use %json in a Lark grammar for that")
+    try:
+        schema = enforceable(schema)
+    except ValueError as error:
+        raise _refusal(field, f"isn't supported: {error}") from None
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS}, ensure_ascii=False)}"
 
 
