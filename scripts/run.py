@@ -1,6 +1,7 @@
 """`make run`: serves MODEL on PORT, streams one answer once it is ready, and goes on until Ctrl-C."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -45,6 +46,9 @@ def main(model: str, port: str) -> int:
         check_port("127.0.0.1", int(port))
     except (StartupError, ValueError, OverflowError) as error:
         sys.exit(f"error: {error}. Choose another, as in `make run PORT=50061`.")
+    # Each request's log lines would break into the sample answer.
+    os.environ.setdefault("TOKENLOOM_LOG_LEVEL", "warning")
+    print(f"Starting {model}. A first start downloads it and compiles the kernels.", flush=True)
     # In a session of its own, so that it gets each signal once, from here.
     stack = subprocess.Popen([*TOKENLOOM, "up", "--model", model, "--port", port], start_new_session=True)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:

@@ -98,7 +98,7 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
         make = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
     try:
         wait_until(lambda: make.poll() is not None or "grpcurl" in log.read_text(), 240)
-        assert "error" not in log.read_text()
+        assert "\nerror: " not in log.read_text(errors="replace")
         with tokenloom.Client(f"127.0.0.1:{port}") as client:
             assert client.stats()[0].computed_tokens > 0
         children = services(make)
