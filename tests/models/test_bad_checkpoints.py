@@ -8,6 +8,7 @@ import torch
 
 from tests.support.direct_model import DirectModel
 from tests.support.families import edited
+from tests.support.processes import START_SECONDS, Service
 from tests.support.tiny_models import load_reference
 from tokenloom.internal.startup import StartupError
 
@@ -85,6 +86,23 @@ def shards(family_folder, tmp_path):
 def test_a_truncated_shard_is_named(kept, shards, tmp_path):
     shards[1].write_bytes(shards[1].read_bytes()[:kept])
     assert_refused(tmp_path, shards[1].name, "truncated")
+
+
+def test_the_executor_exits_with_one_line_that_names_the_shard(shards, tmp_path):
+    shards[1].write_bytes(shards[1].read_bytes()[:-1])
+    with Service("executor", tmp_path, "--log-level", "warning") as service:
+        assert service.process.wait(START_SECONDS) == 1
+        (line,) = service.log.splitlines()
+    assert f"{shards[1]} is truncated" in line
+
+
+def test_a_loaded_model_no_longer_depends_on_its_files(shards, tmp_path):
+    direct = DirectModel(tmp_path)
+    before = direct.logprobs()
+    for shard in shards:
+        with shard.open("r+b") as file:
+            file.write(bytes(shard.stat().st_size))
+    assert torch.equal(direct.logprobs(), before)
 
 
 def test_a_missing_shard_is_named(shards, tmp_path):

@@ -109,7 +109,7 @@ def test_older_spellings_of_rotary_settings_match(scaling, type_key, family_fold
 
 
 OLDER_CONFIGS = {
-    "qwen2": (["layer_types"], {}),
+    "qwen2": (["layer_types"], {"attention_bias": True}),
     "phi3": (
         ["rope_parameters"],
         {
@@ -134,6 +134,12 @@ def test_an_older_config_gives_the_same_model(family, family_folder, tmp_path):
 
 def test_a_window_that_is_switched_off_hides_nothing(family_folder, tmp_path):
     folder = edited(family_folder("qwen2"), tmp_path / "off", ["layer_types"], use_sliding_window=False)
+    assert gap_to_transformers(folder) < EXACT
+
+
+def test_yarn_added_to_a_config_lengthens_the_context(family_folder, tmp_path):
+    folder = edited(family_folder("qwen2"), tmp_path / "short", max_position_embeddings=64)
+    assert DirectModel(folder).model.shape.context_length == 8 * 64
     assert gap_to_transformers(folder) < EXACT
 
 

@@ -100,6 +100,8 @@ def test_random_damage_to_the_header_raises_nothing_else(sound, tmp_path):
         {"general.type": "adapter"},
         {"llama.expert_count": 8},
         {"llama.rope.scaling.type": "dynamic"},
+        {"llama.rope.dimension_count": 8},
+        {"llama.rope.scaling.attn_factor": 2.0},
         {"split.count": 3},
     ],
     ids=lambda metadata: next(iter(metadata)),

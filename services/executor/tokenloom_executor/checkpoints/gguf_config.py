@@ -68,6 +68,8 @@ def gguf_config(file: GgufFile) -> Config:
         return Config(general.source, values)
     values["rms_norm_eps"] = own.number("attention.layer_norm_rms_epsilon")
     values["partial_rotary_factor"] = own.integer("rope.dimension_count", head_size) / head_size
+    if values["partial_rotary_factor"] != 1 and architecture != "phi3":
+        raise own.error("rope.dimension_count", f"isn't supported unless it is a whole head, {head_size}")
     values["rope_theta"] = own.number("rope.freq_base", 10_000)
     values["rope_scaling"] = _rope_scaling(file, own)
     if architecture == "gemma3":
@@ -100,6 +102,10 @@ def _rope_scaling(file: GgufFile, own: Config) -> dict[str, Any]:
     }
     if scaling["long_factor"] or scaling["short_factor"]:
         scaling["rope_type"] = "longrope"
+    elif scaling["attention_factor"] == 1:
+        del scaling["attention_factor"]
+    else:
+        own.refuse("rope.scaling.attn_factor")
     for stored, key in _YARN_KEYS.items():
         if own.has(f"rope.scaling.{stored}"):
             scaling[key] = own.number(f"rope.scaling.{stored}")

@@ -19,9 +19,8 @@ def read_activation(config: Config, key: str, default: str) -> Activation:
     return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
 
 
-def read_context_length(config: Config, key: str, limit: int | None) -> int:
-    own = config.integer(key, least=2)
-    return min(own, limit or own)
+def within(length: int, limit: int | None) -> int:
+    return min(length, limit or length)
 
 
 @dataclass(frozen=True)

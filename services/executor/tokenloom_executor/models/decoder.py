@@ -9,6 +9,7 @@ from torch import Tensor
 from tokenloom_executor.models.blueprint import Blueprint, LayerPlan, Matrix
 from tokenloom_executor.models.interface import Model, Shape, Site
 from tokenloom_executor.models.packing import Packer
+from tokenloom_executor.models.sharding import Shard
 from tokenloom_kernels.interface import Batch, Heads, Kernels, Norm, Weight
 
 
@@ -34,7 +35,10 @@ class _Layer:
 
 
 class Decoder(Model):
-    def __init__(self, blueprint: Blueprint, packer: Packer, kernels: Kernels) -> None:
+    def __init__(self, blueprint: Blueprint, packer: Packer, kernels: Kernels, shard: Shard | None) -> None:
+        self._shard = shard
+        # A CUDA graph can hold a collective, but the CPU's recordings hold only its own kernels.
+        self.recordable = shard is None or kernels.device.type == "cuda"
         self._blueprint = blueprint
         self._kernels = kernels
         self.shape = Shape(
@@ -81,7 +85,7 @@ class Decoder(Model):
         qkv = self._project(x, layer.qkv, batch)
         kernels.rotate_and_store(qkv, layer.rotary, cache, batch, heads, layer.head_norms)
         attended = kernels.attend(qkv[:, : heads.queries * heads.size], cache, batch, heads)
-        output = self._project(attended, layer.attention_out, batch)
+        output = self._add_up(self._project(attended, layer.attention_out, batch))
         return kernels.norm(output, layer.output_norms[0]) if layer.output_norms else output
 
     def _feed_forward(self, x: Tensor, layer: _Layer, batch: Batch) -> Tensor:
@@ -89,7 +93,7 @@ class Decoder(Model):
         inner = self._kernels.activate(
             self._project(x, layer.mlp_in, batch), self._blueprint.activation, gated
         )
-        output = self._project(inner, layer.mlp_out, batch)
+        output = self._add_up(self._project(inner, layer.mlp_out, batch))
         return self._kernels.norm(output, layer.output_norms[1]) if layer.output_norms else output
 
     def _project(self, x: Tensor, projection: _Projection, batch: Batch) -> Tensor:
@@ -98,6 +102,11 @@ class Decoder(Model):
             for site, columns in projection.parts:
                 self._kernels.add_adapters(y[:, columns], x, batch.adapters, site)
         return y
+
+    def _add_up(self, partial: Tensor) -> Tensor:
+        if self._shard is not None:
+            self._shard.add_up(partial)
+        return partial
 
     def _load_layer(self, plan: LayerPlan, packer: Packer) -> _Layer:
         hidden, style = self.shape.hidden_size, self._blueprint.norms

@@ -44,6 +44,8 @@ class Model(ABC):
     sites: dict[str, Site]
     # How Embed pools when a request doesn't say: by the mean, or else by the last token.
     pools_by_mean: bool = False
+    # False if `forward` does something that its kernel set can't record.
+    recordable: bool = True
 
     @abstractmethod
     def embed(self, tokens: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from tokenloom_executor.models.families import FAMILIES
 from tokenloom_executor.models.interface import Model
 from tokenloom_executor.models.packing import Packer, vocabulary_tables
 from tokenloom_executor.models.progress import loading_progress
+from tokenloom_executor.models.sharding import Shard, ShardedCheckpoint
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -27,7 +28,9 @@ def checkpoint_dtype(settings: ExecutorSettings) -> torch.dtype:
     return _dtype(_read_config(ModelFiles(settings.model)))
 
 
-def load_model(settings: ExecutorSettings, kernels: Kernels, context_limit: int | None) -> Model:
+def load_model(
+    settings: ExecutorSettings, kernels: Kernels, context_limit: int | None, shard: Shard | None = None
+) -> Model:
     files = ModelFiles(settings.model)
     config = _read_config(files)
     architecture = config.choice("model_type", FAMILIES)
@@ -40,6 +43,9 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, context_limit: int 
         checkpoint = RandomCheckpoint(kernels.device, _dtype(config))
     else:
         checkpoint = GgufCheckpoint(files.gguf, config) if files.gguf else SafetensorsCheckpoint(files)
+    if shard is not None:
+        checkpoint = ShardedCheckpoint(checkpoint, blueprint, shard)
+        blueprint = checkpoint.blueprint
     entries = [
         *(table.weight for table in vocabulary_tables(blueprint, checkpoint)),
         *blueprint.inner_entries(),
@@ -49,7 +55,7 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, context_limit: int 
     quantize_to = None if settings.quantize == "none" else WeightFormat(settings.quantize)
     try:
         with loading_progress(entries) as advance:
-            model = Decoder(blueprint, Packer(checkpoint, kernels, quantize_to, advance), kernels)
+            model = Decoder(blueprint, Packer(checkpoint, kernels, quantize_to, advance), kernels, shard)
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(

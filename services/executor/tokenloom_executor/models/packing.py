@@ -75,9 +75,12 @@ class Packer:
         return stored
 
     def _pack(self, stored: Tensor | Blocks, bias: Tensor | None = None) -> Weight:
-        if isinstance(stored, Blocks):
-            return self._kernels.pack_blocks(stored.data, stored.format, bias)
-        return self._kernels.pack(stored, bias)
+        try:
+            if isinstance(stored, Blocks):
+                return self._kernels.pack_blocks(stored.data, stored.format, bias)
+            return self._kernels.pack(stored, bias)
+        except ValueError as error:
+            raise StartupError(f"this model can't be served: {error}") from error
 
 
 def _data(stored: Tensor | Blocks) -> Tensor:

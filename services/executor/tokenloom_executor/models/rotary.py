@@ -32,17 +32,25 @@ class Rotary:
 def rope_settings(config: Config) -> Config:
     """One section, whether they were saved as `rope_scaling` and top-level keys or as `rope_parameters`."""
     section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    outer = config.values
+    outer, length = config.values, config.integer("max_position_embeddings", least=2)
     section = section.with_defaults(
         rope_type=section.values.get("type"),
         rope_theta=outer.get("rope_theta"),
         partial_rotary_factor=outer.get("partial_rotary_factor"),
-        max_position_embeddings=outer.get("max_position_embeddings"),
-        original_max_position_embeddings=outer.get("max_position_embeddings"),
+        max_position_embeddings=length,
+        original_max_position_embeddings=length,
     )
     if config.has(key := "original_max_position_embeddings"):
         return section.with_values(**{key: outer[key]})
     return section
+
+
+def stretched_length(rope: Config) -> int:
+    """People turn YaRN on by adding it to a config, and leave max_position_embeddings as it was."""
+    own = rope.integer("max_position_embeddings")
+    if rope.values["rope_type"] != "yarn":
+        return own
+    return max(own, round(min(_trained_length(rope) * _stretch(rope), 2**24)))
 
 
 def read_rotary(rope: Config, head_size: int, context_length: int) -> Rotary:

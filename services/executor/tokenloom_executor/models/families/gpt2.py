@@ -8,7 +8,7 @@ from tokenloom_executor.models.blueprint import (
     Matrix,
     NormStyle,
     read_activation,
-    read_context_length,
+    within,
 )
 from tokenloom_kernels.interface import Heads
 
@@ -48,7 +48,7 @@ def describe(config: Config, context_limit: int | None) -> Blueprint:
         )
 
     return Blueprint(
-        context_length=read_context_length(config, "n_positions", context_limit),
+        context_length=within(config.integer("n_positions", least=2), context_limit),
         embedding=Matrix("wte", config.integer("vocab_size"), hidden),
         positions=Matrix("wpe", config.integer("n_positions"), hidden),
         tied=config.flag("tie_word_embeddings", True),

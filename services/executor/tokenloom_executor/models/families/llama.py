@@ -8,9 +8,9 @@ from tokenloom_executor.models.blueprint import (
     Matrix,
     NormStyle,
     read_activation,
-    read_context_length,
+    within,
 )
-from tokenloom_executor.models.rotary import read_rotary, rope_settings
+from tokenloom_executor.models.rotary import read_rotary, rope_settings, stretched_length
 from tokenloom_kernels.interface import Heads
 
 
@@ -24,8 +24,9 @@ def describe(config: Config, context_limit: int | None) -> Blueprint:
             "num_key_value_heads", f"is {keys}, which doesn't divide {queries} attention heads"
         )
     size = config.integer("head_dim", hidden // queries, most=4096)
-    context_length = read_context_length(config, "max_position_embeddings", context_limit)
-    rotary = read_rotary(rope_settings(config), size, context_length)
+    rope = rope_settings(config)
+    context_length = within(stretched_length(rope), context_limit)
+    rotary = read_rotary(rope, size, context_length)
     attention_bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
 
     def layer(at: str) -> LayerPlan:

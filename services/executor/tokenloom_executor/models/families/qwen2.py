@@ -12,7 +12,8 @@ def describe(config: Config, context_limit: int | None) -> Blueprint:
     def add_biases(_: int, layer: LayerPlan) -> LayerPlan:
         return replace(layer, qkv=tuple(replace(matrix, has_bias=True) for matrix in layer.qkv))
 
-    return windowed_llama(config, context_limit).with_layers(add_biases)
+    # Some configs say `attention_bias`, but the output projection never has one.
+    return windowed_llama(config.with_values(attention_bias=False), context_limit).with_layers(add_biases)
 
 
 def windowed_llama(config: Config, context_limit: int | None) -> Blueprint:
