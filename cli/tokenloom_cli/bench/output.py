@@ -58,6 +58,7 @@ def plot(kind: str, reports: Reports, path: Path) -> None:
             axes.plot([p[1] for p in points], [getattr(p[2], rank) for p in points], "o-", label=rank)
         for level, speed, latency in points:
             axes.annotate(f"{level:g}", (speed, latency.p99), xytext=(-4, 6), textcoords="offset points")
+        axes.update_datalim([(0, 0)])
         axes.margins(0.1)
         axes.set(xlabel="output tokens a second", ylabel=title, xlim=(0, None), ylim=(0, None))
         axes.grid(alpha=0.3)
