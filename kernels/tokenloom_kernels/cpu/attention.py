@@ -157,7 +157,7 @@ def _attend(words: Words, task: int, thread: int) -> None:
 def _merge(words: Words, task: int, thread: int) -> None:
     job = read(Attention, words)
     for key in range(job.keys):
-        _merge_rows(job, (task - task, job.rows), key, key * job.rows * job.group * STRANDS)
+        _merge_rows(job, (0, job.rows), key, key * job.rows * job.group * STRANDS)
 
 
 def attend(recorder: Recorder, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:

@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 from tokenloom_kernels.cpu.emit import I8, I64, Value, Variable, cases, loop, select, unit, when
-from tokenloom_kernels.cpu.float_tiles import Lookahead, accumulate, float_tile
+from tokenloom_kernels.cpu.float_tiles import Lookahead, Sums, float_tile
 from tokenloom_kernels.cpu.native import emitted, row_of
 from tokenloom_kernels.cpu.unit import LANES
 from tokenloom_kernels.cpu.vectors import (
@@ -16,7 +16,6 @@ from tokenloom_kernels.cpu.vectors import (
     chunks,
     exp,
     fma,
-    from_half,
     lane_numbers,
     larger,
     load,
@@ -131,7 +130,7 @@ def add_values(partials: Any, weights: Value, count: Value, head: Head, span: Sp
         for column in loop(0, head.size, width * LANES):
             columns = [smaller(column + n * LANES, last_column) for n in range(width)]
             places = [[row_of(partials, n) + (VALUES + each) for each in columns] for n in range(height)]
-            sums = [[Variable(load(place)) for place in row] for row in places]
+            sums = Sums([[load(place) for place in row] for row in places])
             for page in loop(*_pages(span)):
                 values = _keys(head, page) + head.values_offset
                 coming = _keys(head, page + (span.following - span.start) // PAGE_SIZE)
@@ -139,10 +138,10 @@ def add_values(partials: Any, weights: Value, count: Value, head: Head, span: Sp
                 for slot in loop(larger(span.first - base, 0), smaller(span.end - base, PAGE_SIZE)):
                     for each in columns[::2]:
                         prefetch(coming + (slot * head.size + each))
-                    vectors = [from_half(load(values + (slot * head.size + each))) for each in columns]
-                    factors = weights + (base - span.start + slot)
-                    accumulate(sums, [factors[n * SPAN] for n in range(height)], vectors)
-            for row, totals in zip(places, sums, strict=True):
+                    factors = [weights + (base - span.start + slot) + n * SPAN for n in range(height)]
+                    vectors = [values + slot * head.size + each for each in columns]
+                    sums.add(factors, vectors, WeightFormat.F16)
+            for row, totals in zip(places, sums.totals(), strict=True):
                 for place, total in zip(row, totals, strict=True):
                     store(place, total)
 

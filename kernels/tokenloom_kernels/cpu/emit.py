@@ -5,7 +5,7 @@ inner loops are functions that run once, at compile time, on `Value`s. In them a
 unrolled or decided at once, while `loop`, `when` and `cases` become branches in the machine code.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -41,7 +41,9 @@ def unit() -> Unit:
     return _target.get()[1]
 
 
-def _operator(on_integers: str, on_floats: str = "", *predicate: str, reflected: bool = False) -> Any:
+def _operator(
+    on_integers: str, on_floats: str = "", *predicate: str, reflected: bool = False
+) -> Callable[["Value", Operand], "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
         if self.type.is_pointer:
             return Value(builder().gep(self.ir, [convert(other, I64)]))
@@ -138,20 +140,22 @@ def select(condition: Value, chosen: Value, otherwise: Operand) -> Value:
     return Value(builder().select(condition.ir, chosen.ir, convert(otherwise, chosen.type)))
 
 
+def opaque(value: Value) -> Value:
+    """The same number or pointer, in a register, with all that LLVM knew of it forgotten."""
+    signature = ir.FunctionType(value.type, [value.type])
+    return Value(builder().asm(signature, "", "=r,0", [value.ir], side_effect=False))
+
+
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
-    """`range` at run time. LLVM is told not to unroll it, which would spill a tile's registers."""
+    """`range` at run time. The index is opaque, or LLVM would unroll it and spill a tile's registers."""
     code = builder()
     index = Variable(Value(convert(start, I64)))
-    test, body, after = (code.append_basic_block(name) for name in ("test", "body", "after"))
-    code.branch(test)
-    code.position_at_end(test)
+    body, after = code.append_basic_block("body"), code.append_basic_block("after")
     code.cbranch((index < stop).ir, body, after)
     code.position_at_end(body)
     yield Value(index.ir)
-    index.set(index + step)
-    hints = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
-    hints.operands = (hints, code.module.add_metadata(["llvm.loop.unroll.disable"]))
-    code.branch(test).set_metadata("llvm.loop", hints)
+    index.set(opaque(index + step))
+    code.cbranch((index < stop).ir, body, after)
     code.position_at_end(after)
 
 

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from tokenloom_kernels.cpu.emit import I8, I16, I32, Value, builder, call, unit
 from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import shuffle, splat
+from tokenloom_kernels.cpu.vectors import join, shuffle, splat, split
 
 
 def _as(vector: Value, element: Any) -> Value:
@@ -15,19 +15,10 @@ def _as(vector: Value, element: Any) -> Value:
     return Value(builder().bitcast(vector.ir, ir.VectorType(element, count)))
 
 
-def _by_register(name: str, element: Any, *vectors: Value) -> Value:
+def _instruction(name: str, element: Any, *vectors: Value) -> Value:
     """Applies one of the unit's instructions to each register's worth of logical vectors."""
-    registers = LANES * 32 // unit().bits
     returns = ir.VectorType(element, unit().bits // element.width)
-
-    def part(vector: Value, index: int) -> Value:
-        count = vector.type.count // registers
-        return shuffle(vector, range(index * count, (index + 1) * count))
-
-    parts = [call(name, returns, *(part(vector, index) for vector in vectors)) for index in range(registers)]
-    while len(parts) > 1:
-        parts = [shuffle(a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+    return join([call(name, returns, *registers) for registers in zip(*map(split, vectors), strict=True)])
 
 
 def _portable_dot(a: Value, b: Value) -> Value:
@@ -41,7 +32,7 @@ def dot_pairs(weights: Value, pair: Value) -> Value:
     if not unit().has("avx2"):
         return _portable_dot(weights, inputs)
     name = "llvm.x86.avx512.pmaddw.d.512" if unit().bits == 512 else "llvm.x86.avx2.pmadd.wd"
-    return _by_register(name, I32, weights, inputs)
+    return _instruction(name, I32, weights, inputs)
 
 
 def _has_vnni() -> bool:
@@ -56,14 +47,13 @@ def add_quads(sums: Value, weights: Value, quad: Value) -> Value:
     inputs = _as(splat(quad, I32), I8)
     if _has_vnni():
         name = f"llvm.x86.avx512.vpdpbusd.{unit().bits}"
-        return _by_register(name, I32, sums, _as(weights, I32), _as(inputs, I32))
+        return _instruction(name, I32, sums, _as(weights, I32), _as(inputs, I32))
     if unit().has("dotprod"):
-        return _by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, sums, weights, inputs)
+        return _instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, sums, weights, inputs)
     if unit().has("avx2"):
         name = "llvm.x86.avx512.pmaddubs.w.512" if unit().bits == 512 else "llvm.x86.avx2.pmadd.ub.sw"
-        return _as(_as(sums, I16) + _by_register(name, I16, weights, inputs), I32)
-    total: Value = sums + _portable_dot(weights, inputs)
-    return total
+        return _as(_as(sums, I16) + _instruction(name, I16, weights, inputs), I32)
+    return sums + _portable_dot(weights, inputs)
 
 
 def total_of_quads(sums: Value) -> Value:

@@ -4,13 +4,14 @@ Inputs get 16 bits for Q8_0, which costs AVX2 no more than 8 would, and 8 bits f
 exact, and blocks are added in order, so the tile's shape can't change a bit.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE
 from tokenloom_kernels.cpu.emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
-from tokenloom_kernels.cpu.float_tiles import Lookahead, Sums, zeros
+from tokenloom_kernels.cpu.float_tiles import Lookahead
 from tokenloom_kernels.cpu.integer_dots import add_quads, dot_pairs, total_of_quads
 from tokenloom_kernels.cpu.native import Matrix, Words, emitted, operation, read, row_of, share
 from tokenloom_kernels.cpu.panels import FORMATS, SCALE_BYTES, block_scales
@@ -38,8 +39,8 @@ BLOCK_WORDS = {format: INTEGERS + BLOCK_SIZE * kind.width // 32 for format, kind
 
 def integer_tile(
     rows: list[Value], panels: list[Value], format: WeightFormat, inputs: Value, ahead: Lookahead
-) -> Sums:
-    sums = zeros(len(rows), len(panels))
+) -> Sequence[Sequence[Value]]:
+    sums = [[Variable(splat(0.0)) for _ in panels] for _ in rows]
     fetched = Variable(ahead.start)
     lines = (BLOCK_BYTES[format] - SCALE_BYTES) * LANES // CACHE_LINE
     for index in loop(0, inputs // BLOCK_SIZE):

@@ -92,7 +92,7 @@ class CpuKernels(Kernels):
         return torch.from_numpy(block).view(self.cache_dtype).view(shape)
 
     def by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor]:
-        keys = cache[:, :, 0].unflatten(-1, (-1, PAGE_SIZE)).permute(0, 1, 4, 2, 3)
+        keys = torch.unflatten(cache[:, :, 0], -1, (-1, PAGE_SIZE)).permute(0, 1, 4, 2, 3)
         return keys, super().by_slot(cache)[1]
 
     def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tokenloom_kernels.blocks import BLOCK_BYTES
-from tokenloom_kernels.cpu.emit import cases, loop, unit, when
+from tokenloom_kernels.cpu.emit import Variable, cases, loop, unit, when
 from tokenloom_kernels.cpu.float_tiles import Lookahead, float_tile
 from tokenloom_kernels.cpu.integer_tiles import integer_tile, round_inputs
 from tokenloom_kernels.cpu.native import (
@@ -24,15 +24,16 @@ from tokenloom_kernels.cpu.native import (
 from tokenloom_kernels.cpu.panels import FORMATS
 from tokenloom_kernels.cpu.tape import Recorder
 from tokenloom_kernels.cpu.unit import HOST, LANES, Tiling, Unit
-from tokenloom_kernels.cpu.vectors import CACHE_LINE, load, smaller, store
+from tokenloom_kernels.cpu.vectors import CACHE_LINE, load, smaller, splat, store
 from tokenloom_kernels.interface import Weight, WeightFormat
 
 # The rows that a task multiplies by each of its panels should stay in the second-level cache.
-BAND_BYTES = 192 << 10
-PREFETCH_BYTES = 1024
+BAND_BYTES = 256 << 10
+# How far ahead of a lone tile to fetch, over all its streams.
+PREFETCH_BYTES = 2048
 # Multiplications in a task: enough to pay for its cold start, and no more than another thread can wait for.
 SMALLEST_TASK = 1 << 16
-LARGEST_TASK = 1 << 22
+LARGEST_TASK = 1 << 24
 
 
 class Product(NamedTuple):
@@ -74,13 +75,12 @@ def emit_tile(job: Product, tile: Tile, ahead: Lookahead, format: WeightFormat, 
         panels = [smaller(tile.panel + (stream + n) * tile.spacing, tile.last_panel) for n in range(width)]
         inputs: Any = job.inputs
         sums = multiply(rows, [job.weights + n * job.panel_bytes for n in panels], format, inputs, ahead)
-        with when(present(job.bias)):
-            for row in sums:
-                for total, panel in zip(row, panels, strict=True):
-                    total.set(total + load(job.bias + panel * LANES))
-        for n, row in enumerate(sums):
-            for total, panel in zip(row, panels, strict=True):
-                store(row_of(job.result, tile.row + n) + panel * LANES, total)
+        for column, panel in enumerate(panels):
+            bias = Variable(splat(0.0))
+            with when(present(job.bias)):
+                bias.set(load(job.bias + panel * LANES))
+            for n, row in enumerate(sums):
+                store(row_of(job.result, tile.row + n) + panel * LANES, row[column] + bias)
 
 
 @emitted()
@@ -98,7 +98,9 @@ def _multiply(words: Words, task: int, thread: int) -> None:
     last_panel = min(end * job.streams, job.panels) - 1
     tiles = end_tile - first_tile
     # Several tiles fetch the next panel between them, so that memory is busy while they all compute.
-    start, portion = (PREFETCH_BYTES, 0) if tiles == 1 else (job.panel_bytes, job.panel_bytes // tiles)
+    start, portion = (
+        (PREFETCH_BYTES // job.streams, 0) if tiles == 1 else (job.panel_bytes, job.panel_bytes // tiles)
+    )
     pace = (CACHE_LINE + tiles - 1) // tiles
     for step in range(end - first):
         for n in range(tiles):

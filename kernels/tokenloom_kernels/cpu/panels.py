@@ -52,14 +52,14 @@ def _interleave(panels: Tensor, rows: Tensor, format: WeightFormat) -> None:
     if len(panels) == 0:
         return
     if format not in BLOCK_BYTES:
-        source = rows.view(format.value).unflatten(0, (-1, LANES))
-        panels.view(format.value).unflatten(1, (-1, LANES)).copy_(source.transpose(1, 2))
+        source = rows.view(format.value).view(len(panels), LANES, -1)
+        panels.view(format.value).view(len(panels), -1, LANES).copy_(source.transpose(1, 2))
         return
     # Moved two bytes at a time: [panels, blocks, LANES, a block's pairs of bytes].
     source = rows.view(torch.int16).view(len(panels), LANES, -1, BLOCK_BYTES[format] // 2).transpose(1, 2)
     target = panels.view(torch.int16).view(*source.shape[:2], -1)
     target[..., :LANES] = source[..., 0]
-    groups = source[..., 1:].unflatten(3, (-1, GROUP_BYTES[format] // 2)).transpose(2, 3)
+    groups = torch.unflatten(source[..., 1:], 3, (-1, GROUP_BYTES[format] // 2)).transpose(2, 3)
     target[..., LANES:].view(groups.shape).copy_(groups)
 
 

@@ -99,9 +99,9 @@ def rotate_and_store(
     rows, width = qkv.shape
     tasks = recorder.row_tasks(rows, 4 * width)
     positions, rotary_width = (0, 0) if rotary is None else rotary.shape
-    query, key = [(norm.scale, norm.epsilon) for norm in head_norms] if head_norms else [(None, 0.0)] * 2
-    places = qkv, cache, batch.positions, batch.cache_slots
+    query, key = head_norms or (None, None)
+    query_norm: tuple[Tensor | None, float] = (query.scale, query.epsilon) if query else (None, 0.0)
+    key_norm: tuple[Tensor | None, float] = (key.scale, key.epsilon) if key else (None, 0.0)
+    places = qkv, cache, batch.positions, batch.cache_slots, rotary, positions, rotary_width
     shape = heads.queries, heads.keys, heads.size, rows, tasks
-    recorder.run(
-        _rotate_and_store, tasks, Rotation(*places, rotary, positions, rotary_width, *query, *key, *shape)
-    )
+    recorder.run(_rotate_and_store, tasks, Rotation(*places, *query_norm, *key_norm, *shape))

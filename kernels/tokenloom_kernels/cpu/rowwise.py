@@ -97,8 +97,7 @@ class Activating(NamedTuple):
 def _activated(x: Value, activation: Activation) -> Value:
     """Both are x times a sigmoid, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
     inner = x if activation is Activation.SILU else fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi)
-    result: Value = x / (1.0 + exp(smaller(0.0 - inner, 80.0)))
-    return result
+    return x / (1.0 + exp(smaller(0.0 - inner, 80.0)))
 
 
 @emitted()

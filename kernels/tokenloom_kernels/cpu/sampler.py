@@ -25,7 +25,7 @@ from tokenloom_kernels.cpu.tape import Recorder
 from tokenloom_kernels.cpu.unit import LANES
 from tokenloom_kernels.layout import MAX_TOP_LOGPROBS, NO_TOKEN, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
 
-_split_mix = compiled(split_mix)
+_split_mix: Any = compiled(split_mix)
 
 RESULT_WORDS = SAMPLE_RESULT.itemsize // 4
 TOKEN, LOGPROB, TOP_IDS, TOP_LOGPROBS = (
@@ -75,9 +75,9 @@ def _all_ones() -> Value:
 @compiled
 def _draw(room: Room, settings: Any, best: float) -> int:
     scores, weights, ids, count = room.scores, room.weights, room.ids, settings.token_count
-    total = np.float64(exponentiate(weights, scores, count, best, settings.temperature))
+    total: float = np.float64(exponentiate(weights, scores, count, best, settings.temperature))
     top_k, top_p = 0 < settings.top_k < count, settings.top_p < 1
-    # Dropping hopeless ids first saves most of the work. Those under `least` together can't reach top_p's cut.
+    # Dropping hopeless ids saves most of the work. All under the last bound together fit in top_p's tail.
     least = LEAST_WEIGHT
     if not top_k:
         least = max(least, settings.min_p, (1 - settings.top_p) * total / (2 * count))

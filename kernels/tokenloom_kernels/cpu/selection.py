@@ -13,7 +13,7 @@ BUCKETS = 1 << DIGIT_BITS
 def _digit(score: Value, shift: Value) -> Value:
     """Some bits of a number that falls as the score rises. Adding 0 makes -0 and 0 one score."""
     bits = (score + 0.0).cast("bitcast", I32)
-    return (select(bits < 0, bits, 0x7FFFFFFF - bits) >> shift & (BUCKETS - 1)).cast("zext", shift.type)  # type: ignore[no-any-return]
+    return (select(bits < 0, bits, 0x7FFFFFFF - bits) >> shift & (BUCKETS - 1)).cast("zext", shift.type)
 
 
 @compiled

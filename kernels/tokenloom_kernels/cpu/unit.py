@@ -1,5 +1,6 @@
 """What a processor's vector unit offers, and the register tiles that fit it."""
 
+import platform
 from dataclasses import dataclass
 
 from numba import config
@@ -48,4 +49,10 @@ class Unit:
         return Tiling(6, 12) if self.bits == 512 else Tiling(4, 4)
 
 
-HOST = Unit.parse(get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES)
+def _host() -> Unit:
+    features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    # Every 64-bit ARM processor has NEON, and LLVM doesn't list it on every system.
+    return Unit.parse(features + (",+neon" if platform.machine() in ("arm64", "aarch64") else ""))
+
+
+HOST = _host()

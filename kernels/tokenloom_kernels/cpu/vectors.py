@@ -1,7 +1,7 @@
 """Loads, stores and arithmetic on logical vectors, for emitted code. A half is held as its 16 bits."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,27 @@ def shuffle(first: Value, lanes: Iterable[int], second: Value | None = None) -> 
     return Value(builder().shuffle_vector(first.ir, other.ir, ir.VectorType(I32, len(order))(order)))
 
 
+def split(vector: Value) -> list[Value]:
+    """The registers that a logical vector of 32-bit lanes, or as many bits, takes."""
+    count = vector.type.count * unit().bits // (LANES * 32)
+    return [shuffle(vector, range(start, start + count)) for start in range(0, vector.type.count, count)]
+
+
+def join(parts: Sequence[Value]) -> Value:
+    while len(parts) > 1:
+        parts = [shuffle(a, range(2 * a.type.count), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def in_order(register: Value) -> Value:
+    """Has LLVM finish this value before any later load, which would need a register that a tile lacks."""
+    if not unit().has("sse2", "neon"):
+        return register
+    kind = "w" if unit().has("neon") else "v" if unit().bits == 512 else "x"
+    signature = ir.FunctionType(register.type, [register.type])
+    return Value(builder().asm(signature, "", f"={kind},0,~{{memory}}", [register.ir], side_effect=True))
+
+
 def load(pointer: Value, count: int = LANES) -> Value:
     return Value(builder().load(pointer.to(ir.VectorType(pointer.type.pointee, count)).ir, align=1))
 
@@ -75,7 +96,9 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     """a * b + c for a vector `a`, rounded once where the processor can."""
     if not unit().has("fma", "neon"):
         return a * b + c
-    return call(f"llvm.fma.v{LANES}f32", a.type, a, splat(b), splat(c))
+    return call(
+        f"llvm.fma.v{a.type.count}f32", a.type, a, Value(convert(b, a.type)), Value(convert(c, a.type))
+    )
 
 
 def reduce(vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:

@@ -1,0 +1,116 @@
+"""Times whole steps of a model on the CPU kernels, with no scheduler or RPC around them.
+
+python benchmarks/cpu_kernels.py --quantize q8_0 decode serve16
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom_executor.models import load_model
+from tokenloom_executor.models.interface import Model
+from tokenloom_kernels.cpu import CpuKernels
+from tokenloom_kernels.interface import Adapters, Batch
+from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
+
+
+class Workload(NamedTuple):
+    streams: int
+    # For each stream: the rows that the step runs, and its slots after them.
+    rows: int
+    context: int
+    adapters: int = 0
+    temperature: float = 0
+
+
+WORKLOADS = {
+    "decode": Workload(1, 1, 80),
+    "decode4000": Workload(1, 1, 4000),
+    "serve4": Workload(4, 1, 128),
+    "serve16": Workload(16, 1, 128),
+    "serve16-lora": Workload(16, 1, 128, adapters=8),
+    "serve16-top-p": Workload(16, 1, 128, temperature=0.8),
+    "prefill": Workload(1, 512, 512),
+}
+RANK = 8
+
+
+def make_batch(load: Workload) -> Batch:
+    pages = -(-load.context // PAGE_SIZE)
+    streams = torch.arange(load.streams).repeat_interleave(load.rows)
+    slots = torch.arange(load.context - load.rows, load.context).repeat(load.streams)
+    pass_starts = (torch.arange(len(slots) + 1) * load.rows).clamp(max=len(slots))
+    tokens, zeros, starts = torch.randint(1000, slots.shape), torch.zeros_like(slots), streams * pages
+    columns = tokens, slots, slots, starts * PAGE_SIZE + slots, starts, zeros, zeros, pass_starts
+    return Batch(*(each.int() for each in columns), torch.arange(load.streams * pages).int())
+
+
+def make_adapters(model: Model, load: Workload) -> Adapters:
+    sizes = torch.tensor(
+        [RANK * (site.inputs + site.outputs) for site in model.sites.values()] * load.adapters
+    )
+    entries = torch.stack([sizes.cumsum(0) - sizes, torch.full_like(sizes, RANK)], 1).view(
+        load.adapters, -1, 2
+    )
+    table = torch.cat([torch.zeros_like(entries[:1]), entries]).int()
+    memory = (torch.randn(int(sizes.sum())) / 100).half()
+    return Adapters(torch.arange(load.streams).int() % load.adapters + 1, table, memory)
+
+
+def make_step(model: Model, kernels: CpuKernels, load: Workload) -> Callable[[], None]:
+    batch = make_batch(load)
+    if load.adapters:
+        batch = replace(batch, adapters=make_adapters(model, load))
+    cache = kernels.new_cache(model.shape.layers, len(batch.lists), model.shape.heads).fill_(0.1)
+    records = np.zeros((load.streams, 1), SAMPLE_SETTINGS)
+    records["token_count"], records["temperature"], records["top_p"] = (
+        model.shape.vocab_size,
+        load.temperature,
+        0.95,
+    )
+    settings = torch.from_numpy(records.view(np.int32))
+    results = torch.zeros(load.streams, SAMPLE_RESULT.itemsize // 4, dtype=torch.int32)
+
+    def work() -> None:
+        last_rows = model.forward(model.embed(batch.tokens), batch, cache)[load.rows - 1 :: load.rows]
+        kernels.sample(model.logits(last_rows), settings, batch.lists, results)
+
+    return lambda: kernels.replay(len(batch.tokens), work, work)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--quantize", choices=["none", "q8_0", "q4_0"], default="none")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--seconds", type=float, default=2, help="for each workload")
+    flags = parser.parse_args()
+    kernels = CpuKernels(flags.threads)
+    model = load_model(ExecutorSettings(model=flags.model, quantize=flags.quantize), kernels, None)
+    print(f"{model.weight_format} weights, {kernels.threads} threads")
+    print(f"{'':14}{'best ms':>10}{'median ms':>10}{'tokens/s':>10}")
+    for name in flags.workloads:
+        load = WORKLOADS[name]
+        times: list[float] = []
+        step = make_step(model, kernels, load)
+        step()
+        while sum(times) < flags.seconds:
+            start = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - start)
+        median = statistics.median(times)
+        print(
+            f"{name:14}{min(times) * 1e3:10.2f}{median * 1e3:10.2f}{load.streams * load.rows / median:10.0f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
