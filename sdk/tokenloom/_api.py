@@ -34,12 +34,13 @@ from tokenloom._results import (
 )
 from tokenloom._streams import AsyncStream, Stream
 from tokenloom._tls import Tls
+from tokenloom.sessions import Context, Reply, Session
 
 __all__ = [
     "AbortedError", "AccessDeniedError", "Action", "AlreadyExistsError", "AsyncClient", "AsyncStream",
-    "Choice", "Client", "Continue", "DeadlineExceededError", "Delta", "Embeddings", "Event",
+    "Choice", "Client", "Context", "Continue", "DeadlineExceededError", "Delta", "Embeddings", "Event",
     "FailedPreconditionError", "FinishReason", "GenerateOptions", "Generation", "InternalError",
     "InvalidArgumentError", "MessageTooLargeError", "NotFoundError", "Outcome", "OverloadedError", "Prompt",
-    "Retry", "Schema", "Score", "Scores", "Stop", "Stream", "Tls", "TokenLogprob", "TokenloomError", "Tool",
-    "ToolCall", "UnavailableError", "UnimplementedError", "Usage",
+    "Reply", "Retry", "Schema", "Score", "Scores", "Session", "Stop", "Stream", "Tls", "TokenLogprob",
+    "TokenloomError", "Tool", "ToolCall", "UnavailableError", "UnimplementedError", "Usage",
 ]  # fmt: skip

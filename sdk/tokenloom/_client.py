@@ -22,6 +22,7 @@ from tokenloom._options import (
 )
 from tokenloom._results import Embeddings, Generation, Scores
 from tokenloom._streams import Stream
+from tokenloom.sessions import Session
 from tokenloom.v1 import admin_pb2, inference_pb2
 
 T = TypeVar("T")
@@ -59,6 +60,13 @@ class Client(BaseClient):
 
     def embed(self, inputs: Iterable[Prompt], **options: Unpack[EmbedOptions]) -> Embeddings:
         return self._run(_calls.embed(inputs, options))
+
+    def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> Session:
+        """Opens a stream for driving the model pass by pass. `timeout` bounds its whole life."""
+        call_options = cast(CallOptions, {key: value for key, value in options.items() if key != "model"})
+        models = self.list_models(**call_options)
+        arguments = self.call_arguments(options)
+        return Session(self.channel, arguments, models, options.get("model") or "", near_snapshot)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this prompt."""

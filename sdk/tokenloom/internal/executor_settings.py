@@ -37,8 +37,23 @@ class ExecutorSettings(ServerSettings):
     )
     adapter_dir: str | None = setting("A folder of PEFT LoRA folders, loaded on first use.", default=None)
     adapter_megabytes: int = setting("Memory for loaded adapters.", default=256, at_least=1)
+    tensor_parallel: int = setting(
+        "Shard the model over this many GPUs, or CPU processes.", default=1, at_least=1, at_most=64
+    )
+    speculate: str | None = setting(
+        "Draft tokens from the request's own text (ngram) or with a smaller model (its name).", default=None
+    )
     policy: Literal["latency", "balanced", "throughput"] = setting(
         "How much prefill may share a step with decoding.", default="balanced"
+    )
+    session_share: float = setting(
+        "The share of KV pages that sessions and snapshots may hold.", default=0.5, at_least=0, at_most=0.9
+    )
+    session_idle_seconds: int = setting(
+        "A session that sends nothing for this long is ended.", default=300, at_least=1, at_most=2**31
+    )
+    snapshot_seconds: int = setting(
+        "The longest that a snapshot may live.", default=3600, at_least=1, at_most=2**31
     )
     step_timeout_seconds: float = setting(
         "A step that takes longer is taken to have hung, and the executor exits.", default=120.0, at_least=1

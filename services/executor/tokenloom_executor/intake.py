@@ -10,7 +10,6 @@ from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError
 from tokenloom.internal.tracing import Attributes, record_span
 from tokenloom.v1 import common_pb2, inference_pb2
-from tokenloom_executor.constraints import grammars_for
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.jobs.embedding import Embedding
 from tokenloom_executor.jobs.generation import Generation, Rules
@@ -18,18 +17,24 @@ from tokenloom_executor.jobs.request import Request
 from tokenloom_executor.jobs.scoring import Scoring
 from tokenloom_executor.link import Link
 from tokenloom_executor.scheduling.prefix import PrefixKeys
+from tokenloom_executor.sessions.registry import SessionLimits, Sessions
+from tokenloom_executor.speculation.generation import SpeculativeGeneration
+from tokenloom_executor.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from tokenloom_executor.adapters import Lease
     from tokenloom_executor.constraints import Constraint
 
-NewGeneration = Callable[[Request, Rules, executor_pb2.Sequence], Generation]
-
 
 class Intake:
-    def __init__(self, engine: Engine, new_generation: NewGeneration = Generation) -> None:
+    def __init__(
+        self, engine: Engine, speculate: bool = False, sessions: SessionLimits | None = None
+    ) -> None:
         self._engine = engine
-        self._new_generation = new_generation
+        self.sessions = Sessions(engine, sessions or SessionLimits())
+        self._new_generation = SpeculativeGeneration if speculate else Generation
+        if speculate:
+            engine.chores.append(Speculator(engine.scheduler, engine.runner))
 
     def open(self, link: Link) -> None:
         self._engine.links.add(link)
@@ -52,6 +57,7 @@ class Intake:
             by_default = not embedding.pooling and self._engine.runner.facts.pools_by_mean
             Embedding(request, embedding, by_default or embedding.pooling == inference_pb2.POOLING_MEAN)
             self._start(request, embedding.cache_scope, b"")
+        self.sessions.receive(link, message)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
             if isinstance(work := link.work.get(sequence_id), Generation):
                 work.grant(credit)
@@ -80,7 +86,7 @@ class Intake:
             self._with_adapter(request, message.adapter, lambda digest: start(digest, constraint))
 
         if message.grammar:
-            self._after(request, grammars_for(link.hello).compile(message), constrain)
+            self._after(request, link.grammars.compile(message), constrain)
         else:
             self._with_adapter(request, message.adapter, start)
 
@@ -95,7 +101,9 @@ class Intake:
             then(lease.digest)
 
         if adapter.name:
-            self._after(request, self._engine.runner.lease(adapter), hold, lambda lease: lease.release())
+            future = self._engine.runner.lease(adapter)
+            request.cleanups.append(future.cancel)
+            self._after(request, future, hold, lambda lease: lease.release())
         else:
             then(b"")
 
@@ -114,7 +122,7 @@ class Intake:
             except RequestError as error:
                 request.fail(error)
 
-        future.add_done_callback(lambda _: self._engine.post(resume))
+        future.add_done_callback(lambda _: None if future.cancelled() else self._engine.post(resume))
 
     def _start(self, request: Request, scope: bytes, adapter_digest: bytes) -> None:
         keys, previous = PrefixKeys.start(scope, adapter_digest), None

@@ -70,6 +70,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         stats.total_pages, stats.free_pages = pool.total, pool.free
         stats.cached_pages = min(pool.cached, pool.total - stats.free_pages)
         stats.held_pages = pool.total - stats.free_pages - stats.cached_pages
+        self._intake.sessions.add_stats(response)
         if engine.runner.adapters is not None:
             response.adapters.extend(engine.runner.adapters.names())
         return response
@@ -82,6 +83,8 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         try:
             if request.HasField("clear_prefix_cache"):
                 engine.call(engine.scheduler.pool.forget_all)
+            elif request.HasField("close_session"):
+                engine.call(partial(self._intake.sessions.close, request.close_session.id))
             elif request.HasField("derive_adapter"):
                 engine.runner.require_adapters().derive(request.derive_adapter)
         except RequestError as error:
@@ -127,4 +130,5 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
             PAGE_SIZE,
         )
         model.limits.max_top_logprobs = MAX_TOP_LOGPROBS
+        welcome.session_limits.CopyFrom(self._intake.sessions.describe())
         return welcome

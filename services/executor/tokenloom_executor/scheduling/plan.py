@@ -37,6 +37,44 @@ class CopyPages:
 
 
 @dataclass
+class CopySlots:
+    """Reads all, then writes all. A slot is page * PAGE_SIZE + offset, and keys move `shift` positions."""
+
+    targets: list[int]
+    sources: list[int]
+    shift: int
+
+
+@dataclass
+class WriteStates:
+    targets: list[int]
+    # float32 [targets, hidden size].
+    values: npt.NDArray[Any]
+
+
+@dataclass
+class ReadStates:
+    """Reads float32 [states, hidden size]."""
+
+    states: list[int]
+
+
+@dataclass
+class Distributions:
+    """Reads int32 words. For each state: its best ids, then as float32 their log-probabilities and `ids`'."""
+
+    states: list[int] = field(default_factory=list)
+    # For each state: the temperature, the id that the best are below, how many of them, and `ids`.
+    settings: list[tuple[float, int, int, list[int]]] = field(default_factory=list)
+    words: int = 0
+
+    def add(self, state: int, temperature: float, token_count: int, top_k: int, ids: list[int]) -> None:
+        self.states.append(state)
+        self.settings.append((temperature, token_count, top_k, ids))
+        self.words += 2 * top_k + len(ids)
+
+
+@dataclass
 class SumStates:
     """Reads the float64 sum of a run of states."""
 
@@ -44,8 +82,8 @@ class SumStates:
     count: int
 
 
-Edit = CopyPages
-Read = SumStates
+Edit = CopyPages | CopySlots | WriteStates
+Read = SumStates | ReadStates | Distributions
 
 
 @dataclass(slots=True)

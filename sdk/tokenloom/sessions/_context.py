@@ -1,0 +1,224 @@
+"""A sequence of tokens whose KV lives on the server."""
+
+import contextlib
+from collections import deque
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+from tokenloom._errors import TokenloomError
+from tokenloom._requests import naming
+from tokenloom.sessions._lane import Lane, kv_pages
+from tokenloom.sessions._stream import Reply
+from tokenloom.v1 import common_pb2, session_pb2
+
+# In `tokens`, for those of a snapshot, which has their KV and not their ids.
+UNKNOWN = -1
+# How many passes `generate` keeps on the server. Two may be on the device, and the rest cover a round trip.
+PASSES_AHEAD = 4
+
+
+class SamplingOptions(TypedDict, total=False):
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    seed: int | None
+    logit_bias: Mapping[int, float] | None
+
+
+class Context:
+    """Has a queue of its own, so contexts run side by side. One thread at a time may use it.
+
+    A call that doesn't wait reports its failure through the next one that does. The context stays usable:
+    it keeps its tokens, and computes again whatever was lost.
+    """
+
+    def __init__(self, lane: Lane, adapter: common_pb2.Adapter | None) -> None:
+        self._lane = lane
+        self._adapter = adapter
+        self._tokens: list[int] = []
+        # The next draw's index, so that a seeded context gives Generate's tokens.
+        self.draws = 0
+        self._edits = 0
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._tokens.copy()
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def fill(self, tokens: Iterable[int]) -> None:
+        """Appends tokens, without waiting. The last few go with the next pass that has an output."""
+        self._append(tokens)
+        if len(self) - self._lane.stored > self._lane.page_size:
+            self._store(len(self) - 1)
+
+    def step(self, **sampling: Unpack[SamplingOptions]) -> session_pb2.SampledToken:
+        """Samples the next token, and appends it."""
+        return self._accept(self.ask(self._draw(sampling, self.draws)))
+
+    def generate(
+        self, max_tokens: int, stop_ids: Collection[int] = (), **sampling: Unpack[SamplingOptions]
+    ) -> Generator[session_pb2.SampledToken, None, None]:
+        """Steps with no round trip between tokens, up to and including the first of `stop_ids`."""
+        if max_tokens < 1:
+            return
+        start, first_draw = len(self), self.draws
+        replies = deque([self.ask(self._draw(sampling, first_draw))])
+        try:
+            for done in range(max_tokens):
+                for index in range(done + len(replies), min(done + PASSES_AHEAD, max_tokens)):
+                    outputs = [self._draw(sampling, first_draw + index)]
+                    replies.append(
+                        self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs)
+                    )
+                sample = self._accept(replies.popleft())
+                self._lane.stored, edits = len(self) - 1, self._edits
+                yield sample
+                if sample.token_id in stop_ids:
+                    return
+                if edits != self._edits:
+                    raise RuntimeError("the context was used while `generate` was running on it")
+        finally:
+            # Nobody asked for the passes past the end, so their failure is no error.
+            if replies:
+                with contextlib.suppress(TokenloomError):
+                    self._lane.wait(replies[-1])
+
+    def distribution(
+        self, top_k: int = 32, *, temperature: float = 1.0, token_ids: Iterable[int] = ()
+    ) -> dict[int, float]:
+        """The log-probabilities of the best next tokens, best first, and of `token_ids`."""
+        spec = {"top_k": top_k, "temperature": temperature, "token_ids": token_ids}
+        found = self.wait(self.ask({"distribution": spec}))[0].distribution
+        return dict(zip(found.token_ids, found.logprobs, strict=True))
+
+    def ask(self, *outputs: Mapping[str, Any]) -> Reply:
+        """Sends a pass for these Outputs of the last token. To share a step, ask all, then `wait`."""
+        if not self._tokens:
+            raise ValueError("the context has no token to go on from")
+        self._store(len(self) - self._lane.session.model.max_batch_tokens)
+        start = min(self._lane.stored, len(self) - 1)
+        return self._run(
+            start, len(self), outputs=[{**each, "row": len(self) - start - 1} for each in outputs]
+        )
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        outputs: Iterable[Mapping[str, Any]] = (),
+        *,
+        positions: Iterable[int] = (),
+        mask: Iterable[Iterable[int]] = (),
+    ) -> Sequence[session_pb2.OutputResult]:
+        """Appends tokens and runs them as the rows of one pass. If it fails, they aren't appended."""
+        start = len(self)
+        self._store(start)
+        self._append(tokens)
+        try:
+            rows = [{"runs": runs} for runs in mask]
+            return self.wait(self._run(start, len(self), outputs=outputs, positions=positions, mask=rows))
+        except BaseException:
+            self.roll_back(len(self) - start)
+            raise
+
+    def wait(self, reply: Reply) -> Sequence[session_pb2.OutputResult]:
+        return self._lane.wait(reply).outputs
+
+    def roll_back(self, count: int) -> None:
+        """Forgets the last `count` tokens."""
+        if not 0 <= count <= len(self):
+            raise ValueError(f"can't roll back {count} of {len(self)} tokens")
+        del self._tokens[len(self) - count :]
+        self._edits += 1
+        self._lane.shrink(len(self))
+
+    def keep(self, start: int, slots: Iterable[int], *, position_shift: int = 0) -> None:
+        """Of the tokens from `start` on, keeps only those at `slots`, with the KV that they have."""
+        lane, slots = self._lane, list(slots)
+        if not 0 <= start <= len(self) or not all(0 <= slot < len(self) for slot in slots):
+            raise ValueError(f"the context has only {len(self)} tokens")
+        kept = [self._tokens[slot] for slot in slots]
+        # The newest token usually has no KV yet, and can get it in its new place.
+        if slots and slots[-1] == len(self) - 1 >= lane.stored:
+            slots.pop()
+        if slots:
+            self._store(max(start, max(slots) + 1))
+            pages = lane.covering(max(lane.stored, start + len(slots)))
+            copy = {
+                "source_pages": pages,
+                "source_slots": slots,
+                "target_pages": pages,
+                "target_start": start,
+            }
+            lane.send(start, copy_slots={**copy, "position_shift": position_shift})
+        lane.stored = start + len(slots) if slots else min(lane.stored, start)
+        self._tokens[start:] = kept
+        self.roll_back(0)
+
+    def fork(self) -> "Context":
+        """A second context with the same tokens, which shares their pages until either side writes."""
+        self._store(len(self) - 1)
+        child = Context(self._lane.fork(), self._adapter)
+        child._tokens, child.draws = self.tokens, self.draws
+        return child
+
+    def export(self, name: str, ttl_seconds: int = 0) -> session_pb2.Snapshot:
+        """Publishes the KV as a snapshot, for `Session.context(snapshot=name)` in the tenant's sessions."""
+        # Running the last token, even again, cuts off any slots that were rolled back.
+        self.ask()
+        request = {
+            "name": name,
+            "resources": kv_pages(self._lane.covering(len(self))),
+            "ttl_seconds": ttl_seconds,
+        }
+        return self._lane.wait(self._lane.send(len(self), export_snapshot=request)).snapshot
+
+    def close(self) -> None:
+        """Frees its pages."""
+        self._lane.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _restore(self, name: str) -> None:
+        self._lane.restore(name)
+        self._tokens = [UNKNOWN] * self._lane.stored
+
+    def _append(self, tokens: Iterable[int]) -> None:
+        if isinstance(tokens, str | bytes):
+            raise TypeError("a context takes token ids: `Client.tokenize` makes them")
+        with naming("tokens"):
+            self._tokens += common_pb2.TokenIds(ids=tokens).ids
+        self._edits += 1
+
+    def _draw(self, sampling: SamplingOptions, index: int) -> dict[str, Any]:
+        return {"sample": sampling, "draw_index": index}
+
+    def _accept(self, reply: Reply) -> session_pb2.SampledToken:
+        sample = self.wait(reply)[0].sample
+        self._tokens.append(sample.token_id)
+        self.draws += 1
+        return sample
+
+    def _store(self, end: int) -> None:
+        while (start := self._lane.stored) < end:
+            self._run(start, min(end, start + self._lane.session.model.max_batch_tokens))
+
+    def _run(self, start: int, end: int, **fields: Any) -> Reply:
+        tokens = self._tokens[start:end]
+        if UNKNOWN in tokens:
+            raise ValueError("a snapshot has no token ids to run: fill at least one token after it")
+        reply = self._send([{"tokens": {"ids": tokens}}], start, end - start, **fields)
+        self._lane.stored = end
+        self._edits += 1
+        return reply
+
+    def _send(self, inputs: list[dict[str, Any]], start: int, rows: int, **fields: Any) -> Reply:
+        lane, end = self._lane, start + rows
+        fields |= {"kv_pages": lane.covering(end), "last_page_len": (end - 1) % lane.page_size + 1}
+        return lane.send(start, forward={"inputs": inputs, "adapter": self._adapter, **fields})

@@ -1,0 +1,1 @@
+"""Sessions: clients' own pages, and passes over them that share steps with all other work."""

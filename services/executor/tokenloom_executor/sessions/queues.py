@@ -1,0 +1,120 @@
+"""A session's requests in order: started ahead of their turn, answered in it, and taken back on a failure."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from tokenloom.internal.failures import RequestError
+from tokenloom_executor.sessions import forward, resources, transfers
+from tokenloom_executor.sessions.command import Command, DeviceJob, internal_error
+from tokenloom_executor.sessions.outputs import Samples
+from tokenloom_executor.sessions.transaction import Locked, NotYet
+
+if TYPE_CHECKING:
+    from tokenloom_executor.sessions.session import Session
+
+# Each checks its request, and makes its changes or starts a job that will.
+_HANDLERS = {
+    "start": resources.start,
+    "allocate": resources.allocate,
+    "free": resources.free,
+    "fork": resources.fork,
+    "export_snapshot": resources.export_snapshot,
+    "import_snapshot": resources.import_snapshot,
+    "drop_snapshot": resources.drop_snapshot,
+    "copy_slots": transfers.copy_slots,
+    "write_embeddings": transfers.write_embeddings,
+    "read_embeddings": transfers.read_embeddings,
+    "forward": forward.forward,
+}
+# Other sessions see what these do, so it can't be taken back.
+_IRREVOCABLE = ("export_snapshot", "drop_snapshot")
+
+
+class Queue:
+    def __init__(self, session: "Session", number: int) -> None:
+        self.session = session
+        self.number = number
+        self.waiting: deque[Command] = deque()
+        self.started: list[Command] = []
+        self.samples = Samples(0, None)
+        # The id of the request that failed.
+        self.halted_by: int | None = None
+        self._last_job: DeviceJob | None = None
+
+    def advance(self, ahead: bool) -> bool:
+        """Starts the next request if it can, with `ahead` even before the last is answered. Raises Locked."""
+        last, command = self._last_job, self.waiting[0]
+        kind = command.message.WhichOneof("command")
+        if self.started and not (ahead and last and last.final_step is not None and kind not in _IRREVOCABLE):
+            return False
+        command.samples = self.samples
+        try:
+            self._start(command, kind)
+        except Exception as error:
+            self._undo(command)
+            command.changes.release()
+            if isinstance(error, Locked):
+                raise
+            # With requests ahead of it, the verdict waits: they may yet fail, or give pages back.
+            if self.started or isinstance(error, NotYet):
+                return False
+            self.waiting.popleft().release()
+            self._refuse(command, error if isinstance(error, RequestError) else internal_error(error))
+            return True
+        self.started.append(self.waiting.popleft())
+        if command.job is not None:
+            command.job.previous, self._last_job = last, command.job
+        self.answer_finished()
+        return True
+
+    def answer_finished(self) -> None:
+        while self.started and ((job := self.started[0].job) is None or job.done):
+            command = self.started.pop(0)
+            command.changes.commit()
+            if job is None:
+                command.release()
+            self.session.respond(command, None)
+        if not self.started:
+            self._last_job = None
+
+    def fail(self, error: RequestError) -> None:
+        """Fails the oldest request that has started: steps retire in order, so it is the one at fault."""
+        first, *later = self.take_back()
+        self._refuse(first, error)
+        for each in later:
+            self._refuse(each, self._halted())
+
+    def take_back(self) -> list[Command]:
+        """Undoes and returns all that has started."""
+        commands, self.started, self._last_job = self.started, [], None
+        for command in reversed(commands):
+            self._undo(command)
+            if command.job is None:
+                command.release()
+            else:
+                self.session.scheduler.remove(command.job)
+        return commands
+
+    def _start(self, command: Command, kind: str | None) -> None:
+        if self.halted_by is not None and kind != "resume_queue":
+            raise self._halted()
+        if command.refusal is not None:
+            raise command.refusal
+        self.session.history.require(command.message.after)
+        if kind == "resume_queue":
+            self.halted_by = None
+        else:
+            _HANDLERS[kind or ""](command)
+
+    def _undo(self, command: Command) -> None:
+        command.changes.undo(ran=command.job is not None and command.job.ran)
+        self.samples = command.samples
+
+    def _refuse(self, command: Command, error: RequestError) -> None:
+        if self.halted_by is None:
+            self.halted_by = command.message.id
+        self.session.respond(command, error)
+
+    def _halted(self) -> RequestError:
+        message = f"queue {self.number} is halted, since request {self.halted_by} failed: send resume_queue"
+        return RequestError("QUEUE_HALTED", message, failed_id=self.halted_by)

@@ -1,0 +1,66 @@
+"""Named cells that outlive their session."""
+
+import time
+from dataclasses import dataclass
+
+from grpc import StatusCode
+
+from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom.internal.field_checks import check_at_most, check_name
+from tokenloom.v1 import session_pb2
+from tokenloom_executor.sessions.cells import Cell
+
+DEFAULT_SECONDS = 600
+# Snapshots may all share one page, so the quota alone doesn't bound their number.
+MAX_FOR_A_TENANT = 1024
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    description: session_pb2.Snapshot
+    cells: list[Cell]
+    expires: float
+
+
+class Snapshots:
+    def __init__(self, max_seconds: int) -> None:
+        self._max_seconds = max_seconds
+        # By tenant and name.
+        self.held: dict[tuple[str, str], Snapshot] = {}
+
+    def find(self, tenant: str, name: str, field: str) -> Snapshot:
+        check_name(name, field)
+        if (snapshot := self.held.get((tenant, name))) is None:
+            raise RequestError("SNAPSHOT", f"this executor has no snapshot {name!r}", field=field)
+        return snapshot
+
+    def add(self, tenant: str, request: session_pb2.ExportSnapshot, cells: list[Cell]) -> Snapshot:
+        name, kind = request.name, request.resources.kind
+        check_name(name, "export_snapshot.name")
+        if not name:
+            raise bad_field("export_snapshot.name", "must not be empty")
+        if not cells:
+            raise bad_field("export_snapshot.resources.handles", "must not be empty")
+        check_at_most(request.ttl_seconds, self._max_seconds, "export_snapshot.ttl_seconds")
+        if (tenant, name) in self.held:
+            raise RequestError("SNAPSHOT", f"there already is a snapshot {name!r}", StatusCode.ALREADY_EXISTS)
+        if sum(owner == tenant for owner, _ in self.held) >= MAX_FOR_A_TENANT:
+            message = f"a tenant can have at most {MAX_FOR_A_TENANT} snapshots"
+            raise RequestError("OVERLOADED", message, limit=MAX_FOR_A_TENANT)
+
+        description = session_pb2.Snapshot(name=name, kind=kind, count=len(cells))
+        if kind == session_pb2.RESOURCE_KIND_KV_PAGE:
+            description.last_page_len = cells[-1].leading_slots
+        seconds = request.ttl_seconds or min(DEFAULT_SECONDS, self._max_seconds)
+        snapshot = self.held[tenant, name] = Snapshot(description, cells, time.monotonic() + seconds)
+        for cell in cells:
+            cell.own()
+        return snapshot
+
+    def drop(self, tenant: str, name: str) -> None:
+        for cell in self.held.pop((tenant, name)).cells:
+            cell.disown()
+
+    def expire(self, now: float) -> None:
+        for key in [key for key, snapshot in self.held.items() if snapshot.expires <= now]:
+            self.drop(*key)
