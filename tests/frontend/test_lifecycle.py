@@ -4,7 +4,7 @@ import socket
 import grpc
 import pytest
 
-from tests.support.calls import join, read_all, refusal, request
+from tests.support.calls import SMALL_WINDOW, join, read_all, refusal, request
 from tests.support.processes import free_port, wait_until
 from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn, frontend
 from tokenloom.v1 import inference_pb2 as pb
@@ -97,13 +97,11 @@ def test_a_client_may_ping_often_during_a_silent_call(service, executor):
 
 
 def test_a_reader_that_stops_pauses_only_itself_and_is_then_ended(tiny_model):
-    # A fixed, small receive window, or the client's own buffers would take megabytes.
-    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     flags = ["--slow-reader-seconds", 2, "--max-requests", 2]
     with (
         ScriptedExecutor(context_length=10**6) as executor,
         frontend(tiny_model, [executor], *flags) as service,
-        grpc.insecure_channel(service.wait_ready().address, options) as channel,
+        grpc.insecure_channel(service.wait_ready().address, SMALL_WINDOW) as channel,
     ):
         stalled = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(
             request(max_tokens=None, logprobs=20)

@@ -9,6 +9,8 @@ from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
 
 SECONDS = 120
+# Channel options under which a stream that isn't read soon stops. By default, the client buffers megabytes.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 def request(prompt=(5, 6, 7), max_tokens=8, seed=1, sampling=None, stopping=None, **fields):
@@ -63,3 +65,7 @@ def join(messages):
 
 def all_stats(service, **options):
     return service.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=SECONDS, **options).executors
+
+
+def bearer(token):
+    return [("authorization", f"Bearer {token}")]

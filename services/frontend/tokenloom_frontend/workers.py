@@ -5,9 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from google.protobuf.message import Message
+
+from tokenloom.internal.failures import RequestError
+
 Result = TypeVar("Result")
 
 _LARGE_BYTES = 64 << 10
+_MAX_QUEUED_BYTES = 256 << 20
 
 
 class Workers:
@@ -15,6 +20,18 @@ class Workers:
         self._small = ThreadPoolExecutor(4, "text")
         # Apart, so that no short prompt queues behind long ones, and alone, to bound the memory they take.
         self._large = ThreadPoolExecutor(1, "long-text")
+        self._queued_bytes = 0
+
+    async def admit(self, request: Message, work: Callable[[], Result]) -> Result:
+        """Runs work on a new request, unless too many bytes of others already wait for theirs."""
+        size = request.ByteSize()
+        if size > _LARGE_BYTES and self._queued_bytes + size > _MAX_QUEUED_BYTES:
+            raise RequestError("OVERLOADED", f"{self._queued_bytes} bytes of requests are waiting to be read")
+        self._queued_bytes += size
+        try:
+            return await self.run(size, work)
+        finally:
+            self._queued_bytes -= size
 
     async def run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
         threads = self._large if input_bytes > _LARGE_BYTES else self._small

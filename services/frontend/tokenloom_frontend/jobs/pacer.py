@@ -9,7 +9,8 @@ import time
 
 # The event loop's timers are no finer than this.
 _SHORTEST_REST_SECONDS = 0.001
-_LONGEST_REST_SECONDS = 0.1
+# A burst that took longer than this for each writer was held up by something else.
+_MOST_SECONDS_A_WRITE = 0.00015
 
 
 class Pacer:
@@ -17,7 +18,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._in_burst = False
+        self._burst_size = 0
         self._resting = False
         self._held: list[asyncio.Event] = []
 
@@ -25,9 +26,9 @@ class Pacer:
         if self._resting:
             self._held.append(writer)
             return
-        if not self._in_burst:
-            self._in_burst = True
+        if not self._burst_size:
             self._loop.call_soon(self._close_burst, time.monotonic())
+        self._burst_size += 1
         writer.set()
 
     def _close_burst(self, started: float) -> None:
@@ -36,14 +37,14 @@ class Pacer:
         self._loop.call_soon(self._rest, started)
 
     def _rest(self, started: float) -> None:
-        seconds = time.monotonic() - started
+        seconds = min(time.monotonic() - started, self._burst_size * _MOST_SECONDS_A_WRITE)
         if seconds < _SHORTEST_REST_SECONDS:
             self._resume()
         else:
-            self._loop.call_later(min(seconds, _LONGEST_REST_SECONDS), self._resume)
+            self._loop.call_later(seconds, self._resume)
 
     def _resume(self) -> None:
-        self._in_burst = self._resting = False
+        self._burst_size, self._resting = 0, False
         held, self._held = self._held, []
         for writer in held:
             self.wake(writer)

@@ -53,7 +53,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with self._gate.admit(context, "Score", request.request_id) as call:
             model = self._catalog.find(request.model)
-            work = await self._workers.run(request.ByteSize(), lambda: requests.scoring(request, model, call))
+            work = await self._workers.admit(request, lambda: requests.scoring(request, model, call))
             response = (await Question(model, call, work).ask()).score
             call.usage = response.usage
             await self._workers.run(response.ByteSize(), lambda: _add_pieces(response, model))
@@ -62,9 +62,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         async with self._gate.admit(context, "Embed", request.request_id) as call:
             model = self._catalog.find(request.model)
-            work = await self._workers.run(
-                request.ByteSize(), lambda: requests.embedding(request, model, call)
-            )
+            work = await self._workers.admit(request, lambda: requests.embedding(request, model, call))
             response = (await Question(model, call, work).ask()).embed
             call.usage = response.usage
             return response
@@ -72,12 +70,12 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._gate.admit(context, "Tokenize"):
             model = self._catalog.find(request.model)
-            return await self._workers.run(request.ByteSize(), lambda: _tokenize(request, model))
+            return await self._workers.admit(request, lambda: _tokenize(request, model))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with self._gate.admit(context, "Detokenize"):
             model = self._catalog.find(request.model)
-            return await self._workers.run(request.ByteSize(), lambda: _detokenize(request, model))
+            return await self._workers.admit(request, lambda: _detokenize(request, model))
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
         async with self._gate.admit(context, "ListModels", kind="look"):
@@ -88,8 +86,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def _prepare(self, request: pb.GenerateRequest, call: Call, pacer: Pacer | None) -> Generation:
         model = self._catalog.find(request.model)
-        work, assemblers = await self._workers.run(
-            request.ByteSize(), lambda: requests.generation(request, model, call)
+        work, assemblers = await self._workers.admit(
+            request, lambda: requests.generation(request, model, call)
         )
         return Generation(model, call, work, assemblers, pacer)
 

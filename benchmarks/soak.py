@@ -1,0 +1,171 @@
+"""Mixed traffic at two executors that are killed and frozen, checked against its own undisturbed run."""
+
+import argparse
+import collections
+import contextlib
+import random
+import re
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks import soak_traffic
+from tests.support.calls import all_stats
+from tests.support.processes import START_SECONDS, Service, wait_until
+from tests.support.tiny_models import write_model
+
+CONCURRENCY = 16
+FAULTS = ["kill", "freeze", "kill", "freeze", "kill both"]
+# So few pages that sequences are preempted.
+EXECUTOR_FLAGS = ["--kv-pages", 96, "--max-batch-tokens", 160, "--threads", 1]
+FRONTEND_FLAGS = [
+    *("--executor-timeout-seconds", 2),
+    *("--failover-seconds", soak_traffic.HANG_SECONDS),
+    *("--max-resubmissions", 10),
+    *("--slow-reader-seconds", soak_traffic.SLOW_READER_SECONDS),
+]
+# Resident memory may grow by this much after the first quarter of a run, which fills buffers and caches.
+MAX_GROWTH_MB = 24
+
+
+@dataclass
+class Report:
+    problems: list = field(default_factory=list)
+    counts: collections.Counter = field(default_factory=collections.Counter)
+    # Resident megabytes after each round, by process.
+    memory: dict = field(default_factory=lambda: collections.defaultdict(list))
+
+    def note_memory(self, name, service):
+        self.memory[name].append(psutil.Process(service.process.pid).memory_info().rss / 2**20)
+
+    def check_memory(self):
+        for name, sizes in self.memory.items():
+            if (growth := sizes[-1] - sizes[len(sizes) // 4]) > MAX_GROWTH_MB:
+                self.problems.append(f"the memory of {name} grew by {growth:.0f} MB")
+
+
+class Cluster(contextlib.ExitStack):
+    def start(self, model):
+        self._model = model
+        self.executors = [self._start_executor() for _ in range(2)]
+        addresses = [f"--executor={executor.address}" for executor in self.executors]
+        self.frontend = self.enter_context(
+            Service("frontend", model, *addresses, *FRONTEND_FLAGS)
+        ).wait_ready()
+
+    def settle(self):
+        """Waits for both executors, and returns their stats once they hold nothing."""
+
+        def idle():
+            stats = all_stats(self.frontend)
+            busy = any(s.running or s.waiting or s.held_pages or s.sessions or not s.ready for s in stats)
+            return None if busy else stats
+
+        wait_until(lambda: all(stats.ready for stats in all_stats(self.frontend)), START_SECONDS)
+        try:
+            return wait_until(idle)
+        except AssertionError:
+            raise AssertionError(
+                f"an idle executor holds work or pages: {all_stats(self.frontend)}"
+            ) from None
+
+    def disturb(self, fault):
+        """Strikes the busier executor."""
+        load = {stats.address: stats.running for stats in all_stats(self.frontend)}
+        victim = max(self.executors, key=lambda executor: load[executor.address])
+        if fault == "freeze":
+            victim.process.send_signal(signal.SIGSTOP)
+            try:
+                wait_until(lambda: not all(stats.ready for stats in all_stats(self.frontend)))
+            finally:
+                victim.process.send_signal(signal.SIGCONT)
+            return
+        for dead in list(self.executors) if fault == "kill both" else [victim]:
+            dead.process.kill()
+            dead.process.wait()
+            self.executors[self.executors.index(dead)] = self._start_executor(dead.port)
+
+    def _start_executor(self, port=None):
+        return self.enter_context(Service("executor", self._model, *EXECUTOR_FLAGS, port=port))
+
+
+def soak(model, requests, faults, seed=0, progress=lambda line: None):
+    """One round of requests for each fault: all rounds undisturbed first, and then all with their faults."""
+    dice, report, expected = random.Random(seed), Report(), {}
+    seeds = [dice.getrandbits(48) for _ in range(requests)]
+    rounds = [seeds[start::faults] for start in range(faults)]
+    with Cluster() as cluster, ThreadPoolExecutor(CONCURRENCY) as clients:
+        cluster.start(model)
+        cluster.settle()
+        for number, batch in enumerate(rounds, 1):
+            outcomes = clients.map(lambda seed: soak_traffic.send(cluster.frontend, seed, False), batch)
+            expected.update(zip(batch, outcomes, strict=True))
+            report.counts["preemptions, undisturbed"] = sum(stats.preemptions for stats in cluster.settle())
+            # Later they are restarted, which would hide a leak.
+            for index, executor in enumerate(cluster.executors, 1):
+                report.note_memory(f"executor {index}", executor)
+            progress(f"undisturbed round {number} of {faults}")
+        for number, batch in enumerate(rounds):
+            fault, strike_at = FAULTS[number % len(FAULTS)], dice.randrange(len(batch) // 2 + 1)
+            calls = {clients.submit(soak_traffic.send, cluster.frontend, seed, True): seed for seed in batch}
+            for done, call in enumerate(as_completed(calls)):
+                if done == strike_at:
+                    cluster.disturb(fault)
+                _check(call, calls[call], expected, report)
+            cluster.settle()
+            report.counts[f"faults: {fault}"] += 1
+            report.note_memory("the frontend", cluster.frontend)
+            progress(f"round {number + 1} of {faults}: {fault}, {len(report.problems)} problems so far")
+        log = cluster.frontend.log
+    report.counts["resubmissions"] = len(re.findall("resubmitting", log))
+    if "Traceback" in log:
+        report.problems.append(log[log.index("Traceback") :][:2000])
+    report.check_memory()
+    return report
+
+
+def _check(call, seed, expected, report):
+    kind = soak_traffic.kind_of(seed)
+    report.counts[f"requests: {kind}"] += 1
+    try:
+        outcome = call.result()
+    except soak_traffic.Failed as error:
+        report.problems.append(str(error))
+        return
+    report.counts["ended as SLOW_READER"] += outcome.cut == "SLOW_READER"
+    if not outcome.agrees_with(expected[seed]):
+        report.problems.append(f"{kind} {seed} differs from its undisturbed run")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if not 0 < options.faults <= options.requests:
+        parser.error("--faults must be from 1 to --requests")
+    started = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_model(Path(folder))
+        report = soak(
+            model, options.requests, options.faults, options.seed, lambda line: print(line, flush=True)
+        )
+    for name, count in sorted(report.counts.items()):
+        print(f"{name:28}{count:6}")
+    for name, sizes in report.memory.items():
+        print(f"{name:28}{sizes[len(sizes) // 4]:6.0f} MB after a quarter, {sizes[-1]:.0f} MB at the end")
+    print(
+        *report.problems, f"{len(report.problems)} problems in {time.monotonic() - started:.0f} s", sep="\n"
+    )
+    sys.exit(bool(report.problems))
+
+
+if __name__ == "__main__":
+    main()
