@@ -66,8 +66,8 @@ class Comparison:
         wrong = ~((got - wanted).abs() <= allowed)
         if wrong.any():
             raise KernelMismatch(
-                f"the {self.kernels.name} kernel {kernel} differs from the reference in {int(wrong.sum())} of "
-                f"{wrong.numel()} values: {got[wrong][0]:.6g} should be {wanted[wrong][0]:.6g}"
+                f"the {self.kernels.name} kernel {kernel} differs from the reference in {int(wrong.sum())} "
+                f"of {wrong.numel()} values: {got[wrong][0]:.6g} should be {wanted[wrong][0]:.6g}"
             )
 
     def products(self, rows: Sequence[int], outputs: int, inputs: int, format: WeightFormat | None) -> None:

@@ -1,6 +1,8 @@
 """All that the kernel set asks of CuPy and of the CUDA driver."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -74,15 +76,20 @@ class NvidiaGpu:
     def run_and_record(self, work: Work) -> Work:
         # The real run is on the stream of the capture, so that what can't be recorded is done by then:
         # compiling, loading modules, and setting up cuBLAS for that stream.
-        caller = torch.cuda.current_stream()
+        caller, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
         self._capture_stream.wait_stream(caller)
-        with torch.cuda.stream(self._capture_stream):
-            work()
-        caller.wait_stream(self._capture_stream)
-        graph = torch.cuda.CUDAGraph()
-        # Other threads may be loading an adapter meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._capture_stream, capture_error_mode="thread_local"):
-            work()
+        with torch.cuda.stream(self._capture_stream), _no_collection():
+            try:
+                work()
+            finally:
+                caller.wait_stream(self._capture_stream)
+            # `torch.cuda.graph` would also wait for the GPU and empty the allocator's cache, in mid-service.
+            # The mode lets other threads go on using the GPU, as they do to load an adapter.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
 
     def _current_stream(self) -> Any:
@@ -91,3 +98,15 @@ class NvidiaGpu:
         if stream.cuda_stream not in self._streams:
             self._streams[stream.cuda_stream] = self._cupy.cuda.Stream.from_external(stream)
         return self._streams[stream.cuda_stream]
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph or module during a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

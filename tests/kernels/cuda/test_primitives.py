@@ -20,7 +20,8 @@ def ran(gpu, dtype):
     gpu.read = lambda file: own.read_text() if file == own.name else read(file)
     launch = Launcher(gpu, dtype)
     generator = torch.Generator().manual_seed(0)
-    a, b = torch.randn(2, 16, 16, generator=generator).to(gpu.device, dtype)
+    # Their products and sums are exact in float32, and not in 16 bits.
+    a, b = (torch.randint(-99, 100, (2, 16, 16), generator=generator) / 16).to(gpu.device, dtype)
     x = torch.cat([torch.tensor(EDGES), 4 * torch.randn(64 - len(EDGES), generator=generator)])
     tensors = {
         "a": a,
@@ -51,7 +52,7 @@ def test_matrix_loads_deal_each_matrix_out_row_by_row(ran, dtype):
 
 
 def test_the_tensor_core_adds_a_product_in_float32(ran):
-    torch.testing.assert_close(ran.products, ran.a.float() @ ran.b.float() + 1)
+    assert torch.equal(ran.products, ran.a.float() @ ran.b.float() + 1)
 
 
 def test_conversions_round_to_nearest_even(ran, dtype):

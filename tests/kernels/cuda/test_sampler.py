@@ -61,10 +61,11 @@ def test_extreme_settings_draw_what_the_reference_draws(check):
         Draw({"temperature": 1e-44}),
         Draw({"temperature": 3e38}, allowed=[3, 50]),
         Draw({"top_p": 1e-44}),
+        Draw({"token_count": 90}, bias={95: 50, -1: 50, 10**9: 50}, prompt=[-1], output=[-7, 95, 10**9]),
         Draw(bias={7: 3e38, 8: -3e38}),
         Draw({"frequency_penalty": -3e38}, output=[5, 5, 5]),
         Draw({"frequency_penalty": 3e38}, output=[5, 5, 5], allowed=[5]),
-        Draw({"repetition_penalty": 1e-38, "temperature": 0}, prompt=range(100)),
+        Draw({"repetition_penalty": 2e-38, "temperature": 0}, prompt=range(100)),
     ]
     check.sample(check.random(len(draws), 100, dtype=torch.float32), draws)
 

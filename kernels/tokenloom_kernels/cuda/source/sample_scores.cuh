@@ -33,13 +33,15 @@ DEVICE void adjust_scores(float* scores, const float* logits, const Settings& se
     if (uses) score -= settings.frequency_penalty * uses + settings.presence_penalty;
     marks[id] = __float_as_uint(banned ? -INFINITE : clamp_score(score));
   };
+  // A request may hold ids that the tokenizer lacks.
+  auto known = [&](int id) { return id >= 0 && id < settings.token_count; };
 
   for (int id = threadIdx.x; id < settings.token_count; id += THREADS) marks[id] = 0;
   __syncthreads();
-  for (int i = threadIdx.x; i < settings.bias_count; i += THREADS) atomicOr(&marks[biases[2 * i]], BIASED);
+  for (int i = threadIdx.x; i < settings.bias_count; i += THREADS)
+    if (known(biases[2 * i])) atomicOr(&marks[biases[2 * i]], BIASED);
   for (int i = threadIdx.x; i < settings.history_count; i += THREADS) {
-    // A prompt may hold ids that the tokenizer lacks.
-    if (history[i] >= settings.token_count) continue;
+    if (!known(history[i])) continue;
     atomicOr(&marks[history[i]], SEEN);
     if (i >= settings.prompt_count) atomicAdd(&marks[history[i]], 1);
   }
@@ -48,6 +50,6 @@ DEVICE void adjust_scores(float* scores, const float* logits, const Settings& se
     if (!(marks[id] & BIASED)) adjust(id, logits[id]);
   __syncthreads();
   for (int i = threadIdx.x; i < settings.bias_count; i += THREADS)
-    adjust(biases[2 * i], logits[biases[2 * i]] + __uint_as_float(biases[2 * i + 1]));
+    if (int id = biases[2 * i]; known(id)) adjust(id, logits[id] + __uint_as_float(biases[2 * i + 1]));
   __syncthreads();
 }

@@ -1,0 +1,58 @@
+"""Where each benchmark's time goes, by kernel."""
+
+from torch.autograd import DeviceType
+from torch.profiler import profile
+
+from benchmarks.gpu.kernels import Attention, Sampling
+from benchmarks.gpu.serving import CONTEXT_LENGTH, Workload
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom_executor.models import load_model
+from tokenloom_kernels.layout import SAMPLE_RESULT
+from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, scattered_passes
+
+
+def profiles(rig):
+    return {
+        "Profile of decode attention": _table(rig, Attention(rig, "decode").attend),
+        "Profile of prefill attention": _table(rig, Attention(rig, "prefill").attend),
+        "Profile of sampling": _table(rig, Sampling(rig).run),
+        "Profile of a 1B decode step": _table(rig, _decode_step(rig, "1b", False)),
+        "Profile of an 8B decode step": _table(rig, _decode_step(rig, "8b", False)),
+        "Profile of a reproducible 8B decode step": _table(rig, _decode_step(rig, "8b", True)),
+    }
+
+
+def _decode_step(rig, name, reproducible):
+    """One step from the middle of the serving workload, recorded as the executor records it."""
+    work, kernels = Workload(rig, name), rig.kernels(reproducible)
+    model = load_model(ExecutorSettings(model=str(work.folder), random_weights=True), kernels, CONTEXT_LENGTH)
+    passes, pages = scattered_passes([(work.input_tokens + work.output_tokens // 2, 1)] * work.streams)
+    batch = make_batch(passes, rig.device)
+    cache = kernels.new_cache(model.shape.layers, pages, model.shape.heads).normal_()
+    draws = [Draw({"temperature": 0})] * work.streams
+    settings, lists = make_settings(draws, model.shape.vocab_size, rig.device)
+    results = lists.new_zeros(work.streams, SAMPLE_RESULT.itemsize // 4)
+
+    def step():
+        hidden = model.forward(model.embed(batch.tokens), batch, cache)
+        kernels.sample(model.logits(hidden), settings, lists, results)
+
+    return lambda: kernels.replay(work.streams, "step", step)
+
+
+def _table(rig, work):
+    work()
+    rig.finish()
+    with profile() as profiler:
+        work()
+        rig.finish()
+    kind = rig.size(DeviceType.CUDA, DeviceType.CPU)
+    rows = [
+        (rig.size(event.self_device_time_total, event.self_cpu_time_total), event.count, event.key)
+        for event in profiler.key_averages()
+        if event.device_type == kind
+    ]
+    lines = [
+        f"{time:10.1f} us {count:5} x {name[:80]}" for time, count, name in sorted(rows, reverse=True)[:10]
+    ]
+    return "\n".join([*lines, f"{sum(row[0] for row in rows):10.1f} us in all kernels"])
