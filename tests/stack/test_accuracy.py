@@ -53,11 +53,7 @@ def test_peak_memory_under_sixteen_streams(smol_stack):
         for prompt in prompts
     ]
     assert [call.result().usage.completion_tokens for call in calls] == [32] * 16
-    peaks = {}
-    for child in psutil.Process(smol_stack.process.pid).children():
-        with open(f"/proc/{child.pid}/status") as status:  # noqa: PTH123
-            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-        peaks["executor" if "executor" in child.cmdline() else "frontend"] = kibibytes * 1024
+    peaks = smol_stack.peak_memory()
     checkpoint = ModelFiles(SMALLEST).require("model.safetensors").stat().st_size
     pool = 256 * 16 * 30 * 2 * 3 * 64 * 2
     assert peaks["executor"] < checkpoint + pool + 700e6

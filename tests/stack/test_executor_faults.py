@@ -1,30 +1,17 @@
 """Steps that raise, hang or give NaN, in a real executor behind a real frontend."""
 
 import contextlib
-import math
-import shutil
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.support import faulty_executor as faults
 from tests.support.calls import SECONDS, join, read_all, refusal, request
 from tests.support.processes import Service, wait_until
 from tokenloom.v1 import inference_pb2 as pb
 
-NAN_TOKEN = 309
 # Keeps the model's own output from setting a fault off.
-TAME = {"logit_bias": dict.fromkeys(range(NAN_TOKEN, 320), -100)}
+TAME = {"logit_bias": dict.fromkeys(range(faults.GIVES_NAN, 320), -100)}
 ENDLESS = {"ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def model(tiny_model, tmp_path_factory):
-    folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("faulty") / "model")
-    weights = load_file(tiny_model / "model.safetensors")
-    weights["model.embed_tokens.weight"][NAN_TOKEN] = math.nan
-    save_file(weights, folder / "model.safetensors")
-    return folder
 
 
 @contextlib.contextmanager
@@ -39,8 +26,8 @@ def faulty_stack(model):
 
 
 @pytest.fixture(scope="module")
-def services(model):
-    with faulty_stack(model) as both:
+def services(tiny_model):
+    with faulty_stack(tiny_model) as both:
         yield both
 
 
@@ -78,10 +65,10 @@ def test_a_step_that_raises_ends_its_requests_with_what_they_had(services):
 
 def test_nan_logits_fail_only_their_own_request(services):
     frontend, _ = services
-    (messages, reason), culprit = beside_a_slow_prefill(frontend, [NAN_TOKEN] * 20)
+    (messages, reason), culprit = beside_a_slow_prefill(frontend, [faults.GIVES_NAN] * 20)
     assert (reason, culprit.failure.reason) == (None, "MODEL_FAILED")
     assert join(messages).choices == generate(frontend, [5, 6], 500, n=2).choices
-    embed = pb.EmbedRequest(inputs=[{"tokens": {"ids": [NAN_TOKEN]}}])
+    embed = pb.EmbedRequest(inputs=[{"tokens": {"ids": [faults.GIVES_NAN] * 2}}])
     assert refusal(frontend.inference.Embed, embed)[0] == ("INTERNAL", "MODEL_FAILED")
 
 
@@ -101,7 +88,7 @@ def test_a_long_prefill_is_no_hang_but_a_stuck_step_is(services):
     wait_until(lambda: frontend.health() == "NOT_SERVING")
 
 
-def test_a_lost_device_ends_the_process(model):
-    with faulty_stack(model) as (frontend, executor):
+def test_a_lost_device_ends_the_process(tiny_model):
+    with faulty_stack(tiny_model) as (frontend, executor):
         assert generate(frontend, [faults.POISONS] * 2, return_partial=True).failure.reason == "EXECUTOR_LOST"
         assert executor.process.wait(SECONDS) == 1

@@ -67,7 +67,8 @@ def test_embeddings_match_transformers_cold_and_cached(tiny_stack, reference, po
     )
     cold, warm = (tiny_stack.inference.Embed(message, timeout=SECONDS) for _ in range(2))
     assert warm.usage.prompt_tokens == 683
-    assert warm.usage.cached_tokens == (0 if pooling == pb.POOLING_MEAN else 683)
+    # A mean needs every state, and the cache has only the last.
+    assert warm.usage.cached_tokens == (1 if pooling == pb.POOLING_MEAN else 683)
     for prompt, *vectors in zip(inputs, cold.embeddings, warm.embeddings, strict=True):
         with torch.no_grad():
             hidden = reference.model(torch.tensor([prompt])).last_hidden_state[0]

@@ -5,14 +5,16 @@ import sys
 import threading
 import time
 
+import numpy as np
 import torch
 
 from tokenloom_cli.main import main
 from tokenloom_executor import main as executor
 from tokenloom_executor.assembly import load_runner
+from tokenloom_executor.scheduling.plan import WriteStates
 
 PROGRAM = [sys.executable, __file__]
-RAISES, HANGS, DAWDLES, POISONS, RUNS_OUT = range(310, 315)
+GIVES_NAN, RAISES, HANGS, DAWDLES, POISONS, RUNS_OUT = range(309, 315)
 
 
 def faulty_runner(settings):
@@ -32,6 +34,12 @@ def faulty_runner(settings):
             threading.Event().wait()
         if DAWDLES in faults:
             time.sleep(0.25)
+        if GIVES_NAN in faults:
+            state = runner.limits.first_row_state - 1
+            plan.edits.append(
+                WriteStates([state], np.full((1, runner.limits.hidden_size), np.nan, np.float32))
+            )
+            plan.input_states[plan.tokens.index(GIVES_NAN)] = state
         submit(plan)
 
     def faulty_recover(error):

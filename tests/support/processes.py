@@ -79,6 +79,15 @@ class Service:
     def stats(self):
         return self.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=30).executors[0]
 
+    def peak_memory(self):
+        """Of `up`'s children, in bytes by command. Linux only."""
+        peaks = {}
+        for child in psutil.Process(self.process.pid).children():
+            status = Path(f"/proc/{child.pid}/status").read_text()
+            kibibytes = int(status.partition("VmHWM:")[2].split()[0])
+            peaks["executor" if "executor" in child.cmdline() else "frontend"] = kibibytes * 1024
+        return peaks
+
     def __enter__(self):
         return self
 

@@ -23,6 +23,7 @@ from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.service import ExecutorService
+from tokenloom_executor.sessions.registry import SessionLimits
 
 # Each open link and health watch holds one. They are only started as needed.
 GRPC_THREADS = 1024
@@ -33,15 +34,21 @@ log = structlog.get_logger()
 
 def _load_runner(settings: ExecutorSettings) -> Runner:
     # torch takes seconds to import, and a port in use should be reported before that.
-    from tokenloom_executor.assembly import load_runner
+    from tokenloom_executor import assembly
+    from tokenloom_executor.parallel import ranks
 
-    return load_runner(settings)
+    return ranks.lead(settings) if settings.tensor_parallel > 1 else assembly.load_runner(settings)
 
 
 def serve(
     settings: ExecutorSettings, build_runner: Callable[[ExecutorSettings], Runner] = _load_runner
 ) -> None:
     configure_logs("executor", settings)
+    # torchrun starts the same command for every rank.
+    if settings.tensor_parallel > 1 and (rank := int(os.environ.get("RANK", 0))):
+        from tokenloom_executor.parallel import ranks
+
+        ranks.follow(settings, rank)
     configure_tracing("executor", settings)
     service, checks = ExecutorService(settings.model), health.HealthServicer()
     checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -53,7 +60,7 @@ def serve(
     server.start()
     try:
         engine = Engine(build_runner(settings), settings.policy)
-        service.start(engine, Intake(engine))
+        service.start(engine, Intake(engine, settings.speculate is not None, SessionLimits.of(settings)))
         # Spares each later collection a walk over torch's million objects, in the middle of a step.
         gc.freeze()
         watch = _Watch(engine, settings.step_timeout_seconds, checks, server)
@@ -61,7 +68,8 @@ def serve(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
         checks.set("", health_pb2.HealthCheckResponse.SERVING)
-        log.info("ready", address=address)
+        limits = engine.runner.limits
+        log.info("ready", address=address, kv_pages=limits.pages, context_length=limits.context_length)
         watch.until(stop.is_set)
 
         log.info("draining")
@@ -73,6 +81,7 @@ def serve(
         watch.until(lambda: not watch.thread.is_alive())
         for link in engine.links:
             link.hang_up()
+        engine.runner.close()
     finally:
         server.stop(grace=0.5).wait()
 

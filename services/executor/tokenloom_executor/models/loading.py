@@ -1,5 +1,8 @@
 """From the executor's settings to a Model. Every failure is a StartupError of one line."""
 
+import contextlib
+import ctypes
+
 import torch
 
 from tokenloom.internal.executor_settings import ExecutorSettings
@@ -66,6 +69,9 @@ def load_model(
             f"doesn't fit in the memory of {kernels.device}: try --quantize, or a lower --context-length"
         )
         raise StartupError(f"model {settings.model!r} {problem}") from error
+    # glibc would keep what the conversions used: 85 MB after quantizing a model of 270.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
     model.architecture = architecture
     model.config_digest = files.config_digest()
     model.pools_by_mean = pools_by_mean

@@ -21,7 +21,7 @@ class Shard:
 
 
 class ShardedCheckpoint(Checkpoint):
-    """Holds the tensors of `blueprint`, which is the shard's. Only one whole tensor is in memory at a time."""
+    """Gives the tensors of `blueprint`, the shard's own. Only one whole tensor is in memory at a time."""
 
     def __init__(self, whole: Checkpoint, blueprint: Blueprint, shard: Shard) -> None:
         self._whole = whole

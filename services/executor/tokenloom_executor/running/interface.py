@@ -65,3 +65,6 @@ class Runner(ABC):
 
         Raises if the device can't be used again.
         """
+
+    def close(self) -> None:  # noqa: B027
+        """Ends its threads and processes."""

@@ -104,6 +104,10 @@ class ModelRunner(Runner):
         shortages = ("can't allocate memory", "ALLOC_FAILED", "out of memory")
         return isinstance(error, MemoryError) or any(words in str(error) for words in shortages)
 
+    def close(self) -> None:
+        if self.adapters is not None:
+            self.adapters.close()
+
     def _forward(self, plan: Plan) -> None:
         kernels, size = self.kernels, self.kernels.padded(len(plan.tokens))
         adapters = (self.adapters.table, self.adapters.memory) if self.adapters else None
@@ -116,7 +120,7 @@ class ModelRunner(Runner):
             hidden, rows = self.model.forward(inputs, batch, self._cache), self._row_numbers[:size]
             kernels.copy_rows(self._states[self.limits.first_row_state :], rows, hidden, rows)
 
-        if plan.input_states:
+        if plan.input_states or not self.model.recordable:
             work()
         else:
             kernels.replay(size, (self._key, "forward", batch.adapters is not None), work)

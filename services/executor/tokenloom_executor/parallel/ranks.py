@@ -1,0 +1,133 @@
+"""Starts the ranks, or joins those that torchrun started. Run as a module, it is one follower."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NoReturn, TypeVar
+
+import psutil
+import structlog
+import torch
+
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.logs import configure_logs
+from tokenloom.internal.startup import StartupError
+from tokenloom_executor import assembly
+from tokenloom_executor.models.sharding import Shard
+from tokenloom_executor.parallel.group import Group
+from tokenloom_executor.parallel.runner import ShardRunner
+from tokenloom_executor.running.sizing import choose_limits
+from tokenloom_executor.running.warm_up import warm_up
+from tokenloom_kernels.cpu.threads import usable_cores
+
+# A follower's status after a StartupError, which rank 0 meets or hears of too, and reports once.
+REFUSED = 2
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+
+def lead(settings: ExecutorSettings) -> ShardRunner:
+    _check(settings)
+    if "RANK" in os.environ:
+        runner = _join(settings, 0, "env://")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            rendezvous = (Path(folder) / "ranks").as_uri()
+            _start_followers(settings, rendezvous)
+            runner = _join(settings, 0, rendezvous)
+    runner.leading = True
+    return runner
+
+
+def follow(settings: ExecutorSettings, rank: int, rendezvous: str = "env://") -> NoReturn:
+    _check(settings)
+    runner = _join(settings, rank, rendezvous)
+    # Rank 0 drains, and needs every rank until it has.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    runner.follow()
+
+
+def _check(settings: ExecutorSettings) -> None:
+    ranks = settings.tensor_parallel
+    if "RANK" in os.environ and os.environ.get("WORLD_SIZE") != str(ranks):
+        raise StartupError(f"--tensor-parallel is {ranks}, but WORLD_SIZE is {os.environ.get('WORLD_SIZE')}")
+    if settings.adapter_dir is not None:
+        raise StartupError("--adapter-dir can't be combined with --tensor-parallel: adapters aren't sharded")
+    if settings.speculate not in (None, "ngram"):
+        raise StartupError("a draft model can't be combined with --tensor-parallel; --speculate ngram can")
+
+
+def _start_followers(settings: ExecutorSettings, rendezvous: str) -> None:
+    if assembly.uses_cuda(settings) and settings.tensor_parallel > torch.cuda.device_count():
+        count = torch.cuda.device_count()
+        raise StartupError(
+            f"--tensor-parallel {settings.tensor_parallel} needs more than the {count} GPUs here"
+        )
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if psutil.MACOS else "lo")
+    for rank in range(1, settings.tensor_parallel):
+        arguments = json.dumps([asdict(settings), rank, rendezvous])
+        process = subprocess.Popen([sys.executable, "-P", "-m", __name__, arguments], stdin=subprocess.PIPE)
+        threading.Thread(target=_exit_with_follower, args=[rank, process], daemon=True).start()
+
+
+def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner:
+    ranks = settings.tensor_parallel
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if assembly.uses_cuda(settings):
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
+    threads = settings.threads or max(1, usable_cores() // neighbours)
+    kernels = assembly.choose_kernels(replace(settings, threads=threads))
+    group = Group(rank, ranks, rendezvous, kernels)
+    model = _together(
+        group, lambda: assembly.load_checked(settings, kernels, Shard(rank, ranks, group.add_up))
+    )
+    own_limits = _together(group, lambda: choose_limits(settings, model, kernels))
+    limits = min(group.gather(own_limits), key=lambda each: each.pages)
+    group.watch()
+    runner = ShardRunner(model, kernels, limits, group)
+    warm_up(runner)
+    return runner
+
+
+def _together(group: Group, stage: Callable[[], T]) -> T:
+    """Every rank hears of a refusal, so that rank 0 can give the cause and not just a lost connection."""
+    try:
+        result = stage()
+    except StartupError as error:
+        group.gather(str(error))
+        raise
+    if refusal := next(filter(None, group.gather("")), None):
+        raise StartupError(refusal)
+    return result
+
+
+def _exit_with_follower(rank: int, process: "subprocess.Popen[bytes]") -> None:
+    """Covers the time before the group watches itself, and keeps the follower's standard input open."""
+    if process.wait() not in (0, REFUSED):
+        log.error("a rank is gone", rank=rank)
+        os._exit(1)
+
+
+def _exit_with_parent() -> None:
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    fields, own_rank, meeting_place = json.loads(sys.argv[1])
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    configure_logs("executor", ExecutorSettings(**fields))
+    try:
+        follow(ExecutorSettings(**fields), own_rank, meeting_place)
+    except StartupError:
+        os._exit(REFUSED)

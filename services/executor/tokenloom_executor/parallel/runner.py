@@ -1,0 +1,42 @@
+"""A runner on one rank's shard."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+from tokenloom_executor.models.interface import Model
+from tokenloom_executor.parallel.group import Group
+from tokenloom_executor.running.model_runner import ModelRunner
+from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
+from tokenloom_kernels.interface import Kernels
+
+
+class ShardRunner(ModelRunner):
+    """Only rank 0 samples and reads. The others just keep their part of the KV cache in step."""
+
+    def __init__(self, model: Model, kernels: Kernels, limits: Limits, group: Group) -> None:
+        super().__init__(model, kernels, limits)
+        self._group = group
+        # Until this is set, every rank makes the same plans for itself.
+        self.leading = False
+
+    def submit(self, plan: Plan) -> None:
+        if self.leading:
+            self._group.share(replace(plan, reads=[]))
+        if plan.tokens and min(plan.tokens) < 0:
+            self._group.share_tensor(self._result_rows)
+        super().submit(plan)
+
+    def recover(self, error: Exception) -> bool:
+        """The ranks may have stopped at different points of the step, and can't find each other again."""
+        raise error
+
+    def close(self) -> None:
+        self._group.dismiss()
+
+    def follow(self) -> NoReturn:
+        while True:
+            self.submit(self._group.share())
+            self.sample(Draws())
+            # One step behind, as rank 0 is, so that the device always has the next one.
+            if len(self._flights) > 1:
+                self.collect()

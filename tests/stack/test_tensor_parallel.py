@@ -1,0 +1,98 @@
+"""Two ranks over Gloo."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.calls import SECONDS, request
+from tests.support.direct_model import DirectModel, expected_logprobs, gap
+from tests.support.families import write_family
+from tests.support.processes import Service, free_port
+from tests.support.tiny_models import load_reference, reference_logprobs
+from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom.internal.startup import StartupError
+from tokenloom_executor.models import load_model
+from tokenloom_executor.models.sharding import Shard
+from tokenloom_executor.parallel import ranks
+
+PROMPTS = [list(range(100, 170)), [200, 201, 202]]
+FLAGS = ["--tensor-parallel", 2, "--kv-pages", 64, "--max-batch-tokens", 48]
+
+
+def assert_agrees_with_transformers(model, executor):
+    with Service("frontend", model, "--executor", executor.address) as frontend:
+        executor.wait_ready()
+        generate = frontend.wait_ready().inference.Generate
+        messages = [request(prompt, 12, stopping={"ignore_eos": True}, logprobs=0, n=2) for prompt in PROMPTS]
+        calls = [generate.future(message, timeout=SECONDS) for message in messages]
+        answers = [call.result().choices for call in calls]
+        assert generate(messages[0], timeout=SECONDS).choices == answers[0]
+    reference = load_reference(model)
+    for prompt, choices in zip(PROMPTS, answers, strict=True):
+        for choice in choices:
+            expected = reference_logprobs(reference, prompt, choice.token_ids)[
+                range(12), list(choice.token_ids)
+            ]
+            assert [token.logprob for token in choice.logprobs] == pytest.approx(expected.tolist(), abs=0.03)
+
+
+def test_gpt2_on_two_ranks_and_a_dead_rank_ends_the_group():
+    model = "openai-community/gpt2"
+    with Service("executor", model, *FLAGS) as executor:
+        assert_agrees_with_transformers(model, executor)
+        (follower,) = psutil.Process(executor.process.pid).children()
+        follower.kill()
+        assert executor.process.wait(SECONDS) == 1
+
+
+def test_grouped_heads_under_torchrun(tiny_model):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "-m", "tokenloom_cli"]
+    with Service(
+        "executor", tiny_model, *FLAGS, program=torchrun, env={"GLOO_SOCKET_IFNAME": "lo"}
+    ) as executor:
+        assert_agrees_with_transformers(tiny_model, executor)
+        workers = psutil.Process(executor.process.pid).children()
+        (leader,) = [worker for worker in workers if worker.environ()["RANK"] == "0"]
+        leader.terminate()
+        assert executor.process.wait(SECONDS) == 0, executor.log
+
+
+def test_a_head_count_that_the_ranks_do_not_divide_is_refused_in_one_line(tiny_model):
+    with Service("executor", tiny_model, "--tensor-parallel", 3) as executor:
+        assert executor.process.wait(SECONDS) == 1
+        assert executor.log.count("--tensor-parallel 3 doesn't divide the model's 4 attention heads") == 1
+        assert "Traceback" not in executor.log
+
+
+@pytest.mark.parametrize(("flag", "name"), [("adapter_dir", "--adapter-dir"), ("speculate", "draft model")])
+def test_what_cannot_be_sharded_is_refused_by_name(flag, name):
+    with pytest.raises(StartupError, match=name):
+        ranks.lead(ExecutorSettings(model="any", tensor_parallel=2, **{flag: "some"}))
+
+
+@pytest.mark.parametrize("family", ["phi3", "qwen2", "gemma3_text"])
+def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family):
+    write_family(tmp_path, family)
+    meeting, parts = threading.Barrier(2, timeout=SECONDS), {}
+
+    def run(rank):
+        def add_up(tensor):
+            parts[rank] = tensor.clone()
+            meeting.wait()
+            tensor.copy_(parts[0] + parts[1])
+            meeting.wait()
+
+        direct = DirectModel(tmp_path)
+        direct.model = load_model(
+            ExecutorSettings(model=str(tmp_path)), direct.kernels, None, Shard(rank, 2, add_up)
+        )
+        return direct.logprobs()
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(run, range(2)))
+    expected = expected_logprobs(load_reference(tmp_path))
+    assert max(gap(result, expected) for result in results) < 0.03
