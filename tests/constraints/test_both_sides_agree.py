@@ -112,3 +112,29 @@ def test_whatever_the_masks_let_through_fits_the_schema(text, constrain):
 def test_a_forced_call_cannot_have_a_constraint_too(text):
     chat = {"tools": TOOLS, "tool_name": "get"}
     assert "constraint" in tm.refusal("BAD_FIELD", tm.prepare, text, chat, constraint={"regex": "a"})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_draft_that_is_rolled_back_leaves_no_trace(tmp_path, kind):
+    text, grammars = set_up(tmp_path, kind)
+    chat = {
+        "tools": TOOLS,
+        "tool_mode": "TOOL_MODE_REQUIRED",
+        "template_args_json": '{"enable_thinking": false}',
+    }
+    start, chance = tm.compile_task(grammars, tm.prepare(text, chat), [2]), random.Random(0)
+    for _ in range(5):
+        plain, drafting = start.fork(), start.fork()
+        for token_id in tm.wander(start.fork(), [2], chance, tm.byte_ids(text, b'"}]')):
+            drafting.rollback(advance_at_random(drafting, chance, 4))
+            assert tm.allowed_ids(drafting) == tm.allowed_ids(plain)
+            plain.advance(token_id)
+            drafting.advance(token_id)
+
+
+def advance_at_random(constraint, chance, count):
+    for _ in range(count):
+        constraint.advance(
+            chance.choice([token_id for token_id in tm.allowed_ids(constraint) if token_id != 2])
+        )
+    return count

@@ -100,6 +100,7 @@ BAD = {
     "other file": ({"json_schema": '{"$ref": "other.json"}'}, "other.json"),
     "lookahead": ({"regex": "a(?=b)"}, "look-around"),
     "matches nothing": ({"regex": r"[^\s\S]"}, "no text fits"),
+    "rule option": ({"lark": "start: a\na[capture, temperature=0.1]: /a+/"}, "option temperature"),
     "unknown rule": ({"lark": "start: other"}, "other"),
     "broken GBNF": ({"gbnf": 'root ::= "a'}, "isn't valid GBNF"),
     "no values": ({"one_of": {}}, "no values"),

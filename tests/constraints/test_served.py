@@ -144,3 +144,10 @@ def test_the_tool_loop_example_runs_the_tool_and_answers_from_it(smol_stack):
     )
     assert call.startswith('get_weather({"city": "Oslo"}) -> ')
     assert "snow" in answer
+
+
+def test_a_grammar_that_only_a_stop_id_could_continue_fails_its_own_request(client):
+    with pytest.raises(tokenloom.InvalidArgumentError) as caught:
+        list(client.stream(ASK, regex="1#2", stop_token_ids=client.tokenize("#")))
+    assert (caught.value.reason, caught.value.partial.text) == ("BAD_CONSTRAINT", "1")
+    assert client.generate(ASK, regex="1#2").text == "1#2"

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,8 @@ from tokenloom_frontend.text.tool_formats import ARGUMENTS, NAME, ToolFormat
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Otherwise llguidance would pick the tokens of fixed text, and the executor has no tokenizer to do it well.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
+# The sampler can't honour the last, and the others keep a draft from being rolled back.
+_UNSUPPORTED_OPTION = re.compile(r"(?m)^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens|temperature) *=")
 _MAX_GBNF_SECONDS = 2.0
 
 
@@ -46,6 +49,8 @@ def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
         lark = f"start: VALUE\nVALUE: {' | '.join(map(_literal, constraint.one_of.values))}"
     elif kind == "lark":
         lark = _clean(constraint.lark)
+        if option := _UNSUPPORTED_OPTION.search(lark):
+            raise _refusal(field, f"can't give a rule the option {option[1]}")
     else:
         lark = _from_gbnf(_clean(constraint.gbnf), field)
     return _wrap(lark)
