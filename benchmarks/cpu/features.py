@@ -112,17 +112,6 @@ def _acceptance(service, before):
     return f"{accepted / drafted:.0%} of {drafted}" if drafted else "none drafted"
 
 
-def policies(rounds):
-    """Four streams, whose prompts of 400 tokens arrive while the others decode."""
-    header("--policy", "First token, p50 ms", "Gap, p50 ms", "Gap, p99 ms", "Tokens a second")
-    lengths = [{"stopping": {"max_tokens": count}} for count in (16, 32, 48, 64, *[40] * 4 * rounds)]
-    for policy in ("latency", "balanced", "throughput"):
-        with stack(SMALL, *QUIET, "--policy", policy) as service:
-            report = load(service, random_prompts(len(lengths), 400, 0), 40, lengths, concurrency=4)
-        figures = (report.ttft_ms.p50, report.gap_ms.p50, report.gap_ms.p99, report.output_tokens_per_second)
-        row(policy, *(f"{figure:.0f}" for figure in figures))
-
-
 def footprint(rounds):
     header("Seconds to start", "Executor's peak under serve16, MB", "Frontend's, MB")
     with stack(SMALL, *QUIET):
@@ -136,4 +125,4 @@ def footprint(rounds):
     row(f"{seconds:.1f}", f"{peaks['executor'] / 1e6:.0f}", f"{peaks['frontend'] / 1e6:.0f}")
 
 
-SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, policies, footprint)}
+SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, footprint)}
