@@ -51,7 +51,7 @@ class NvidiaGpu:
         self.processors: int = properties.multi_processor_count
         self._cupy = cupy
         self._streams: dict[int, Any] = {}
-        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._capture_stream = torch.cuda.Stream()
         # Graphs can share their memory and run in any order, since none leaves a result in it.
         self._pool = torch.cuda.graph_pool_handle()
         # Otherwise cuBLAS may add up the parts of a split product in 16 bits.

@@ -17,7 +17,8 @@ KERNEL primitives(const Vector* a, const Vector* b, const float* x, Half* copied
   u32 left[4], right[4];
   load_matrices(left, &tiles[0][lane() % 16][lane() / 16]);
   load_matrices_transposed(right, &tiles[1][lane() % 16][lane() / 16]);
-  for (int i = 0; i < 4; ++i) fragments[i * WARP + lane()] = left[i], fragments[(4 + i) * WARP + lane()] = right[i];
+  for (int i = 0; i < 4; ++i)
+    fragments[i * WARP + lane()] = left[i], fragments[(4 + i) * WARP + lane()] = right[i];
   for (int n = 0; n < 2; ++n) {
     float sums[4] = {1, 1, 1, 1};
     multiply_add(sums, left, right[2 * n], right[2 * n + 1]);

@@ -20,12 +20,16 @@ inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline void atomicOr(int* at, int value) { *at |= value; }
 
 inline float widen_float16(unsigned short bits) { return host_widen_float16(bits); }
-inline unsigned narrow_pair(float low, float high) { return host_narrow(low, BF16) | host_narrow(high, BF16) << 16; }
+inline unsigned narrow_pair(float low, float high) {
+  return host_narrow(low, BF16) | host_narrow(high, BF16) << 16;
+}
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline unsigned shuffle_word(unsigned word, int source) { return host_shuffle(word, source); }
 template <class T> T& static_shared() { return *static_cast<T*>(host_shared(sizeof(T), false)); }
 template <class T> T& dynamic_shared() { return *static_cast<T*>(host_shared(sizeof(T), true)); }
-inline void copy_async(void* target, const void* source, bool wanted) { host_copy_async(target, source, wanted); }
+inline void copy_async(void* target, const void* source, bool wanted) {
+  host_copy_async(target, source, wanted);
+}
 inline void commit_copies() { host_commit_copies(); }
 template <int PENDING> void wait_copies() { host_wait_copies(PENDING); }
 inline void load_matrices(unsigned (&m)[4], const void* row) { host_load_matrices(m, row, false); }

@@ -1,4 +1,5 @@
-// The first half of LoRA: low = x down^T, each row with its own adapter. The grid is (rows, shares of the rank).
+// The first half of LoRA: low = x down^T, each row with its own adapter.
+// The grid is (rows, shares of the rank).
 #include "reduce.cuh"
 
 KERNEL adapter_down(float* low, i64 low_stride, const Vector* x, i64 x_stride, const int* row_slots,

@@ -2,7 +2,8 @@
 #include "common.cuh"
 
 KERNEL adapter_up(Vector* y, i64 y_stride, const float* low, i64 low_stride, const int* row_slots,
-                  const int* entries, i64 entries_stride, const Vector* memory, int input_vectors, int vectors) {
+                  const int* entries, i64 entries_stride, const Vector* memory, int input_vectors,
+                  int vectors) {
   i64 row = blockIdx.x;
   const int* entry = entries + row_slots[row] * entries_stride;
   int rank = entry[1], v = blockIdx.y * THREADS + threadIdx.x;

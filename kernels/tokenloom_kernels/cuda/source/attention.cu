@@ -40,7 +40,8 @@ DEVICE void fetch(Head* tile, const Vector* head, u32 page_stride, int lane_page
     Vector* target = &tile[own_key][column] + run * (VECTORS + 1);
     UNROLL for (int key = 0; key < RUN; key += WARP / ACROSS)
       UNROLL for (int v = 0; v < VECTORS; v += ACROSS)
-        copy_async(target + key * (VECTORS + 1) + v, source + key * VECTORS + v, run + key < count - (int)own_key);
+        copy_async(target + key * (VECTORS + 1) + v, source + key * VECTORS + v,
+                   run + key < count - (int)own_key);
   }
   commit_copies();
 }
@@ -76,7 +77,8 @@ DEVICE void soften(Scores& scores, Outputs& outputs, Softmaxes& softmaxes, const
       float peak = fmaxf(softmax.peak, warp_reduce<4>(highest, Max()) * scale);
       float base = baseline(peak), shrink = fast_exp2(softmax.peak - base);
       softmax = {peak, softmax.total * shrink};
-      UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i) softmax.total += at(i) = fast_exp2(fmaf(at(i), scale, -base));
+      UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i)
+        softmax.total += at(i) = fast_exp2(fmaf(at(i), scale, -base));
       UNROLL for (int i = 0; i < 2 * VECTORS; ++i) outputs[m][i / 2][2 * half + i % 2] *= shrink;
     }
 }
@@ -101,8 +103,8 @@ DEVICE void weigh_values(Outputs& outputs, const Scores& weights, const Shared& 
 // `scale` includes log2(e). The partial results are [split tasks][KV heads][LINES].
 KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, const Vector* queries,
                  i64 queries_stride, const Vector* cache, const Task* tasks, const int* task_count,
-                 const int* slots, const int* mask_starts, const int* mask_counts, const int* lists, int group,
-                 int window, float scale) {
+                 const int* slots, const int* mask_starts, const int* mask_counts, const int* lists,
+                 int group, int window, float scale) {
   Shared& shared = dynamic_shared<Shared>();
   int key_head = blockIdx.x, key_heads = gridDim.x, page_stride = 2 * key_heads * PAGE_VECTORS;
   const Vector* keys = cache + key_head * PAGE_VECTORS;
@@ -140,7 +142,8 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
       __syncthreads();
       fetch(shared.values, values, page_stride, page, task.end_slot - first);
       page = page_of(step + 1);
-      if (threadIdx.x < LINES) shared.visible[threadIdx.x] = shared.sights[threadIdx.x].visible(first, window, lists);
+      if (threadIdx.x < LINES)
+        shared.visible[threadIdx.x] = shared.sights[threadIdx.x].visible(first, window, lists);
       Scores scores = {};
       score(scores, shared);
 
@@ -150,7 +153,8 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
       // The sooner the next keys start the better, but the largest tiles have no registers for it yet.
       constexpr bool CROWDED = WARP_TILES * HEAD_SIZE > 128;
       if (CROWDED) soften(scores, outputs, softmaxes, shared.visible, scale);
-      if (step + 1 < task.end_step) fetch(shared.keys, keys, page_stride, page, task.end_slot - first - STEP_KEYS);
+      if (step + 1 < task.end_step)
+        fetch(shared.keys, keys, page_stride, page, task.end_slot - first - STEP_KEYS);
       if (!CROWDED) soften(scores, outputs, softmaxes, shared.visible, scale);
       weigh_values(outputs, scores, shared);
     }
@@ -166,7 +170,8 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
           int partial = (number * key_heads + key_head) * LINES + own_line(m, half);
           if (own_column() == 0) partial_softmaxes[partial] = {softmaxes[m][half].peak, total};
           float* target = partial_outputs + (i64)partial * HEAD_SIZE + own_column();
-          UNROLL for (int i = 0; i < 2 * VECTORS; ++i) target[i / 2 * 8 + i % 2] = outputs[m][i / 2][2 * half + i % 2];
+          UNROLL for (int i = 0; i < 2 * VECTORS; ++i)
+            target[i / 2 * 8 + i % 2] = outputs[m][i / 2][2 * half + i % 2];
         } else {
           float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
           Half* head = out + head_offset(line, group, key_head, key_heads * group * HEAD_SIZE, HEAD_SIZE);

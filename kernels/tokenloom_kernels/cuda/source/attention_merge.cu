@@ -10,7 +10,7 @@ KERNEL attention_merge(Vector* out, const Floats* partial_outputs, const Softmax
 
   for (int i = threadIdx.x; i < (task.end_line - task.first_line) * vectors; i += THREADS) {
     int line = i / vectors, v = i % vectors;
-    auto partial = [&](int part) { return (i64)((number + part) * key_heads + key_head) * tile_lines + line; };
+    auto partial = [&](int part) { return ((number + part) * key_heads + key_head) * tile_lines + line; };
     float peak = -INFINITE, total = 0, sums[8] = {};
     for (int part = 0; part < task.parts; ++part) peak = fmaxf(peak, partial_softmaxes[partial(part)].peak);
     for (int part = 0; part < task.parts; ++part) {
@@ -18,12 +18,14 @@ KERNEL attention_merge(Vector* out, const Floats* partial_outputs, const Softmax
       float weight = fast_exp2(softmax.peak - baseline(peak));
       total = fmaf(weight, softmax.total, total);
       UNROLL for (int half = 0; half < 2; ++half) {
-        Floats outputs = partial_outputs[(partial(part) * vectors + v) * 2 + half];
-        UNROLL for (int j = 0; j < 4; ++j) sums[4 * half + j] = fmaf(weight, outputs.at[j], sums[4 * half + j]);
+        Floats outputs = partial_outputs[((i64)partial(part) * vectors + v) * 2 + half];
+        UNROLL for (int j = 0; j < 4; ++j)
+          sums[4 * half + j] = fmaf(weight, outputs.at[j], sums[4 * half + j]);
       }
     }
     float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
     UNROLL for (int j = 0; j < 8; ++j) sums[j] *= factor;
-    out[head_offset(task.first_line + line, group, key_head, key_heads * group * vectors, vectors) + v] = narrow(sums);
+    i64 head = head_offset(task.first_line + line, group, key_head, key_heads * group * vectors, vectors);
+    out[head + v] = narrow(sums);
   }
 }

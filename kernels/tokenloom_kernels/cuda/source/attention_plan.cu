@@ -13,8 +13,8 @@ struct Shared {
 // Takes the passes of `fewest_lines` to `most_lines` lines. It splits long contexts in proportion to their
 // share of the work, into at most `split_budget` tasks in all.
 KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, const int* slots,
-                      const int* page_starts, int rows, int group, int window, int fewest_lines, int most_lines,
-                      int tile_lines, int step_keys, int split_budget) {
+                      const int* page_starts, int rows, int group, int window, int fewest_lines,
+                      int most_lines, int tile_lines, int step_keys, int split_budget) {
   Shared& shared = static_shared<Shared>();
   auto tiles_of = [&](int pass) {
     int lines = (pass_starts[pass + 1] - pass_starts[pass]) * group;
@@ -45,8 +45,8 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
       int first_row = pass_starts[pass], pass_end = pass_starts[pass + 1] * group;
       // Later rows have more keys, so they start first.
       for (int tile = tiles - 1; tile >= 0; --tile) {
-        int first_line = first_row * group + tile * tile_lines, end_line = min(first_line + tile_lines, pass_end);
-        int last_row = (end_line - 1) / group;
+        int first_line = first_row * group + tile * tile_lines;
+        int end_line = min(first_line + tile_lines, pass_end), last_row = (end_line - 1) / group;
         int first = first_step(first_line / group), count = end_step(last_row) - first;
         for (int part = 0; part < parts; ++part)
           *task++ = {first_line, end_line, first + count * part / parts, first + count * (part + 1) / parts,

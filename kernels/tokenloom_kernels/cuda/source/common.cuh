@@ -36,7 +36,8 @@ DEVICE float widen(Half x) { return BF16 ? __uint_as_float((u32)x.bits << 16) : 
 DEVICE Half narrow(float x) { return {(unsigned short)narrow_pair(x, 0.0f)}; }
 
 DEVICE void widen(float (&values)[8], Vector vector) {
-  UNROLL for (int i = 0; i < 8; ++i) values[i] = widen(Half{(unsigned short)(vector.pairs[i / 2] >> i % 2 * 16)});
+  UNROLL for (int i = 0; i < 8; ++i)
+    values[i] = widen(Half{(unsigned short)(vector.pairs[i / 2] >> i % 2 * 16)});
 }
 
 DEVICE Vector narrow(const float (&values)[8]) {
@@ -46,7 +47,9 @@ DEVICE Vector narrow(const float (&values)[8]) {
 }
 
 DEVICE int shuffle(int x, int source) { return shuffle_word(x, source); }
-DEVICE float shuffle(float x, int source) { return __uint_as_float(shuffle_word(__float_as_uint(x), source)); }
+DEVICE float shuffle(float x, int source) {
+  return __uint_as_float(shuffle_word(__float_as_uint(x), source));
+}
 DEVICE u64 shuffle(u64 x, int source) {
   u64 high = shuffle_word(x >> 32, source);
   return high << 32 | shuffle_word((u32)x, source);

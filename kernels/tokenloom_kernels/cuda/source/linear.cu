@@ -20,7 +20,8 @@ struct Stage {
 
 // Starts copying WIDTH vectors of each row, from `first` on. What lies outside the matrix becomes zero.
 template <int WIDTH, int ROWS, int PITCH>
-DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride, int rows, int width, int first) {
+DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride, int rows, int width,
+                  int first) {
   // A thread keeps its column, so that its addresses differ by constants.
   constexpr int ACROSS = THREADS / ROWS > 8 ? THREADS / ROWS : WIDTH < 8 ? WIDTH : 8;
   int own_row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
@@ -32,7 +33,8 @@ DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride,
                    row < rows - own_row && v < width - first - column);
 }
 
-DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const Stage& stage, int row, int column) {
+DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const Stage& stage,
+                       int row, int column) {
   UNROLL for (int k = 0; k < DEPTH / 32; ++k) {
     u32 a[WARP_ROWS / 16][2][4], b[4];
     UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
@@ -90,16 +92,18 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
   // Through shared memory, so that a warp writes consecutive elements.
   auto& tile = reinterpret_cast<float(&)[TILE_ROWS][TILE_COLUMNS + 8]>(stages);
   static_assert(sizeof(tile) <= sizeof(stages), "the result must fit where the stages were");
+  int own_row = warp_row + lane() / 4, own_column = warp_column + lane() % 4 * 2;
   __syncthreads();
   UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
     UNROLL for (int n = 0; n < WARP_COLUMNS / 8; ++n)
       UNROLL for (int i = 0; i < 4; ++i)
-        tile[warp_row + 16 * m + i / 2 * 8 + lane() / 4][warp_column + 8 * n + lane() % 4 * 2 + i % 2] = sums[m][n][i];
+        tile[own_row + 16 * m + i / 2 * 8][own_column + 8 * n + i % 2] = sums[m][n][i];
   __syncthreads();
   int column = first_column + threadIdx.x % TILE_COLUMNS;
   if (column >= outputs) return;
   float added = bias ? widen(bias[column]) : 0.0f;
-  for (int row = threadIdx.x / TILE_COLUMNS; row < min(TILE_ROWS, rows - first_row); row += THREADS / TILE_COLUMNS) {
+  int real_rows = min(TILE_ROWS, rows - first_row);
+  for (int row = threadIdx.x / TILE_COLUMNS; row < real_rows; row += THREADS / TILE_COLUMNS) {
     float value = tile[row][threadIdx.x % TILE_COLUMNS] + added;
     i64 at = (i64)(first_row + row) * outputs + column;
     if (out) out[at] = narrow(value);

@@ -12,7 +12,8 @@ struct Max {
 
 // Over each run of LANES lanes.
 template <int LANES = WARP, class T, class Op> DEVICE T warp_reduce(T value, Op op) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) value = op(value, shuffle(value, lane() ^ distance));
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2)
+    value = op(value, shuffle(value, lane() ^ distance));
   return value;
 }
 

@@ -30,7 +30,9 @@ DEVICE int draw(const float* scores, float best, const Settings& settings, Share
   u64 key = (u64)settings.key_high << 32 | settings.key_low;
   // Both limits keep the best id in the race, which is what makes the loop below end.
   float sharpness = fminf(LOG2_E / settings.temperature, 3e38f), min_p = fminf(settings.min_p, 1.0f);
-  auto weight_of = [&](float score) { return score == -INFINITE ? 0.0f : fast_exp2((score - best) * sharpness); };
+  auto weight_of = [&](float score) {
+    return score == -INFINITE ? 0.0f : fast_exp2((score - best) * sharpness);
+  };
 
   Rank lowest = 0;
   if (settings.top_k && settings.top_k < count)

@@ -28,7 +28,8 @@ DEVICE void adjust_scores(float* scores, const float* logits, const Settings& se
     int mark = marks[id], uses = mark % BIASED;
     bool allowed = !settings.allowed_count || (lists[settings.allowed_start + id / 32] >> id % 32 & 1);
     bool banned = !allowed || score == -INFINITE;
-    if (mark & SEEN) score = score > 0 ? score / settings.repetition_penalty : score * settings.repetition_penalty;
+    if (mark & SEEN)
+      score = score > 0 ? score / settings.repetition_penalty : score * settings.repetition_penalty;
     score = clamp_score(score);
     if (uses) score -= settings.frequency_penalty * uses + settings.presence_penalty;
     marks[id] = __float_as_uint(banned ? -INFINITE : clamp_score(score));

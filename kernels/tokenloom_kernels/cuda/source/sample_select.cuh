@@ -41,7 +41,8 @@ DEVICE int sum_from_here(int value) {
 }
 
 // A rank that exactly k ids reach, for k from 1 to count. A radix selection, most often of three digits.
-template <class Read> DEVICE Rank threshold_of_best(const float* row, int count, int k, Read read, Selection& shared) {
+template <class Read>
+DEVICE Rank threshold_of_best(const float* row, int count, int k, Read read, Selection& shared) {
   Rank prefix = 0;
   for (int shift = RANK_BITS - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
     shared.histogram[threadIdx.x] = 0;
@@ -54,7 +55,8 @@ template <class Read> DEVICE Rank threshold_of_best(const float* row, int count,
     int within = shared.histogram[threadIdx.x], reached = sum_from_here(within);
     if (lane() == 0) shared.warp_totals[warp()] = reached;
     __syncthreads();
-    reached += warp_reduce(lane() > warp() && lane() < THREADS / WARP ? shared.warp_totals[lane()] : 0, Sum());
+    bool higher_warp = lane() > warp() && lane() < THREADS / WARP;
+    reached += warp_reduce(higher_warp ? shared.warp_totals[lane()] : 0, Sum());
     if (reached >= k && reached - within < k)
       shared.digit = threadIdx.x, shared.above = reached - within, shared.within = within;
     __syncthreads();
