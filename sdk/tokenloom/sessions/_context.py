@@ -26,6 +26,10 @@ class SamplingOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
 
 
+def _draw(sampling: SamplingOptions, index: int) -> dict[str, Any]:
+    return {"sample": sampling, "draw_index": index}
+
+
 class Context:
     """Has a queue of its own, so contexts run side by side. One thread at a time may use it.
 
@@ -39,7 +43,8 @@ class Context:
         self._tokens: list[int] = []
         # The next draw's index, so that a seeded context gives Generate's tokens.
         self.draws = 0
-        self._edits = 0
+        # The last of the passes that `generate` has sent ahead.
+        self._surplus: Reply | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -56,7 +61,7 @@ class Context:
 
     def step(self, **sampling: Unpack[SamplingOptions]) -> session_pb2.SampledToken:
         """Samples the next token, and appends it."""
-        return self._accept(self.ask(self._draw(sampling, self.draws)))
+        return self._accept(self.ask(_draw(sampling, self.draws)))
 
     def generate(
         self, max_tokens: int, stop_ids: Collection[int] = (), **sampling: Unpack[SamplingOptions]
@@ -65,26 +70,21 @@ class Context:
         if max_tokens < 1:
             return
         start, first_draw = len(self), self.draws
-        replies = deque([self.ask(self._draw(sampling, first_draw))])
-        try:
-            for done in range(max_tokens):
-                for index in range(done + len(replies), min(done + PASSES_AHEAD, max_tokens)):
-                    outputs = [self._draw(sampling, first_draw + index)]
-                    replies.append(
-                        self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs)
-                    )
-                sample = self._accept(replies.popleft())
-                self._lane.stored, edits = len(self) - 1, self._edits
-                yield sample
-                if sample.token_id in stop_ids:
-                    return
-                if edits != self._edits:
-                    raise RuntimeError("the context was used while `generate` was running on it")
-        finally:
-            # Nobody asked for the passes past the end, so their failure is no error.
-            if replies:
-                with contextlib.suppress(TokenloomError):
-                    self._lane.wait(replies[-1])
+        replies = deque([self.ask(_draw(sampling, first_draw))])
+        for done in range(max_tokens):
+            for index in range(done + len(replies), min(done + PASSES_AHEAD, max_tokens)):
+                outputs = [_draw(sampling, first_draw + index)]
+                replies.append(self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs))
+            sample = self._accept(replies.popleft())
+            self._lane.stored = len(self) - 1
+            # The caller may never come back for the rest.
+            self._surplus = surplus = replies[-1] if replies else None
+            yield sample
+            if sample.token_id in stop_ids:
+                return
+            if self._surplus is not surplus:
+                raise RuntimeError("the context was used while `generate` was running on it")
+            self._surplus = None
 
     def distribution(
         self, top_k: int = 32, *, temperature: float = 1.0, token_ids: Iterable[int] = ()
@@ -113,6 +113,8 @@ class Context:
         mask: Iterable[Iterable[int]] = (),
     ) -> Sequence[session_pb2.OutputResult]:
         """Appends tokens and runs them as the rows of one pass. If it fails, they aren't appended."""
+        if not tokens:
+            raise ValueError("a pass needs at least one token")
         start = len(self)
         self._store(start)
         self._append(tokens)
@@ -130,8 +132,8 @@ class Context:
         """Forgets the last `count` tokens."""
         if not 0 <= count <= len(self):
             raise ValueError(f"can't roll back {count} of {len(self)} tokens")
+        self._drop_surplus()
         del self._tokens[len(self) - count :]
-        self._edits += 1
         self._lane.shrink(len(self))
 
     def keep(self, start: int, slots: Iterable[int], *, position_shift: int = 0) -> None:
@@ -139,6 +141,7 @@ class Context:
         lane, slots = self._lane, list(slots)
         if not 0 <= start <= len(self) or not all(0 <= slot < len(self) for slot in slots):
             raise ValueError(f"the context has only {len(self)} tokens")
+        self._drop_surplus()
         kept = [self._tokens[slot] for slot in slots]
         # The newest token usually has no KV yet, and can get it in its new place.
         if slots and slots[-1] == len(self) - 1 >= lane.stored:
@@ -192,12 +195,16 @@ class Context:
     def _append(self, tokens: Iterable[int]) -> None:
         if isinstance(tokens, str | bytes):
             raise TypeError("a context takes token ids: `Client.tokenize` makes them")
+        self._drop_surplus()
         with naming("tokens"):
             self._tokens += common_pb2.TokenIds(ids=tokens).ids
-        self._edits += 1
 
-    def _draw(self, sampling: SamplingOptions, index: int) -> dict[str, Any]:
-        return {"sample": sampling, "draw_index": index}
+    def _drop_surplus(self) -> None:
+        """Nobody asked for those passes, so their failure is no error."""
+        if (surplus := self._surplus) is not None:
+            self._surplus = None
+            with contextlib.suppress(TokenloomError):
+                self._lane.wait(surplus)
 
     def _accept(self, reply: Reply) -> session_pb2.SampledToken:
         sample = self.wait(reply)[0].sample
@@ -206,6 +213,7 @@ class Context:
         return sample
 
     def _store(self, end: int) -> None:
+        self._drop_surplus()
         while (start := self._lane.stored) < end:
             self._run(start, min(end, start + self._lane.session.model.max_batch_tokens))
 
@@ -215,7 +223,6 @@ class Context:
             raise ValueError("a snapshot has no token ids to run: fill at least one token after it")
         reply = self._send([{"tokens": {"ids": tokens}}], start, end - start, **fields)
         self._lane.stored = end
-        self._edits += 1
         return reply
 
     def _send(self, inputs: list[dict[str, Any]], start: int, rows: int, **fields: Any) -> Reply:

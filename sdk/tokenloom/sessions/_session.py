@@ -57,7 +57,7 @@ class Session:
     ) -> Context:
         """A new sequence: what `Context.export` stored as `snapshot`, if anything, and then `tokens`."""
         with naming("priority"):
-            level = common_pb2.Priority.Value(f"PRIORITY_{priority.upper()}")
+            level = session_pb2.OpenRequest(priority=f"PRIORITY_{priority.upper()}").priority
         adapter = common_pb2.Adapter(name=adapter) if isinstance(adapter, str) else adapter
         context = Context(Lane(self, level), adapter)
         try:

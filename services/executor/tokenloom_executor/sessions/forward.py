@@ -15,8 +15,10 @@ from tokenloom_executor.sessions.passes import Rows, claim_pages, read_rows
 from tokenloom_executor.sessions.transfers import overwrite_embeddings
 from tokenloom_kernels.layout import PAGE_SIZE
 
-# Up to this many rows go with decoding, and more with prefill.
+# A pass of up to this many rows goes with decoding, which takes turns by the pass and not by the row. So
+# such passes get only a share of a step, and past that they wait with prefill, in order of priority.
 SMALL_ROWS = 16
+SMALL_SHARE = 1 / 4
 MAX_OUTPUTS = 1 << 14
 # Of all of a pass's distributions. Any one may always cover the vocabulary.
 MAX_ENTRIES = 1 << 19
@@ -100,10 +102,14 @@ class _PassJob(DeviceJob):
         self._borrows = not pages
         # The next row and the next output: to plan, and to retire.
         self._planned = self._retired = (0, 0)
+        registry, count = command.session.registry, len(rows.tokens)
+        fits = registry.small_rows + count <= self.scheduler.budget * SMALL_SHARE
+        self._small_rows = count if fits and 1 < count <= SMALL_ROWS else 0
+        registry.small_rows += self._small_rows
 
     @property
     def bulk(self) -> bool:
-        return len(self._rows.tokens) - self._planned[0] > SMALL_ROWS
+        return len(self._rows.tokens) - self._planned[0] > max(1, self._small_rows)
 
     def admit(self, headroom: int) -> Admission:
         pool, count = self.scheduler.pool, -(-len(self._rows.tokens) // PAGE_SIZE)
@@ -146,6 +152,7 @@ class _PassJob(DeviceJob):
         self._planned = self._retired
 
     def close(self) -> None:
+        self.command.session.registry.small_rows -= self._small_rows
         if self._borrows:
             self.scheduler.pool.release(self._pages)
         super().close()

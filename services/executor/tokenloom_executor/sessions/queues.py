@@ -81,8 +81,10 @@ class Queue:
         """Fails the oldest request that has started: steps retire in order, so it is the one at fault."""
         first, *later = self.take_back()
         self._refuse(first, error)
-        for each in later:
-            self._refuse(each, self._halted())
+        # They wait again instead of failing here, since one of them may resume the queue.
+        self.waiting.extendleft(Command(self, each.message) for each in reversed(later))
+        if later:
+            self.session.wake(self)
 
     def take_back(self) -> list[Command]:
         """Undoes and returns all that has started."""

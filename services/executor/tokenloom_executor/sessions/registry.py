@@ -41,9 +41,12 @@ class Sessions:
         self.embeddings = Store("embedding", PagePool(states), states // 2, first=pool.total)
         self.snapshots = Snapshots(limits.snapshot_seconds)
         self.leases = Leases(engine)
+        # The rows of open passes that have several, and still go with decoding.
+        self.small_rows = 0
         self._idle_seconds = limits.idle_seconds
         self._open: dict[Session, None] = {}
-        self._pending: dict[Session, None] = {}
+        # Those with a request to start.
+        self.pending: dict[Session, None] = {}
         self._next_sweep = 0.0
         engine.chores.append(self._advance)
 
@@ -67,7 +70,6 @@ class Sessions:
         for entry in message.session_requests:
             if isinstance(session := link.work.get(entry.session_id), Session):
                 session.receive(entry.request)
-                self._pending[session] = None
 
     def close(self, name: str) -> None:
         session = next((session for session in self._open if session.name == name), None)
@@ -77,16 +79,16 @@ class Sessions:
 
     def forget(self, session: Session) -> None:
         del self._open[session]
-        self._pending.pop(session, None)
+        self.pending.pop(session, None)
 
     def _advance(self) -> None:
         if (now := time.monotonic()) >= self._next_sweep:
             self._next_sweep = now + SWEEP_SECONDS
             self._sweep(now)
-        for session in list(self._pending):
+        for session in list(self.pending):
             session.advance()
             if not session.pending:
-                del self._pending[session]
+                del self.pending[session]
         self.leases.release_unused()
 
     def _sweep(self, now: float) -> None:

@@ -60,7 +60,10 @@ class Session:
             self._queues[queue.number] = queue
         self.unanswered += 1
         queue.waiting.append(command)
-        self.pending[queue] = None
+        self.wake(queue)
+
+    def wake(self, queue: Queue) -> None:
+        self.pending[queue] = self.registry.pending[self] = None
 
     def advance(self) -> None:
         """Starts all that can start."""

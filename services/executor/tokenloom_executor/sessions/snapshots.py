@@ -31,7 +31,9 @@ class Snapshots:
     def find(self, tenant: str, name: str, field: str) -> Snapshot:
         check_name(name, field)
         if (snapshot := self.held.get((tenant, name))) is None:
-            raise RequestError("SNAPSHOT", f"this executor has no snapshot {name!r}", field=field)
+            raise RequestError(
+                "SNAPSHOT", f"{field} is {name!r}, and this executor has no such snapshot", field=field
+            )
         return snapshot
 
     def add(self, tenant: str, request: session_pb2.ExportSnapshot, cells: list[Cell]) -> Snapshot:
