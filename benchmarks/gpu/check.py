@@ -15,13 +15,32 @@ from benchmarks.gpu.jobs import Job, run_job
 from benchmarks.gpu.report import render
 
 _SUITES, _KERNELS, _SERVING = (f"benchmarks.gpu.{module}" for module in ("suites", "kernels", "serving"))
-_KERNEL_TESTS = ("self_check", "launcher", "elementwise", "attention", "products", "sampler")
+_TESTS = Path(__file__).parents[2] / "tests"
+_PRIMITIVES, _GRAPHS, *_KERNEL_TESTS = _NAMED = [
+    _TESTS / "kernels" / "cuda" / f"test_{name}.py"
+    for name in (
+        "primitives",
+        "graphs",
+        "self_check",
+        "launcher",
+        "elementwise",
+        "attention",
+        "products",
+        "sampler",
+    )
+]
+# Found by their text, since collecting the whole suite would take much of a job's time.
+_OTHER_TESTS = [
+    file
+    for file in sorted(_TESTS.rglob("test_*.py"))
+    if b"mark.gpu" in file.read_bytes() and file not in _NAMED
+]
 JOBS = [
     Job("machine", 20, f"{_SUITES}:machine"),
-    Job("tests of primitives", 25, f"{_SUITES}:tests", ("primitives",)),
-    Job("tests of kernels", 65, f"{_SUITES}:tests", _KERNEL_TESTS),
-    Job("tests of graphs", 20, f"{_SUITES}:tests", ("graphs",)),
-    Job("tests of the stack", 60, f"{_SUITES}:tests", ("models",)),
+    Job("tests of primitives", 25, f"{_SUITES}:tests", (_PRIMITIVES,)),
+    Job("tests of kernels", 65, f"{_SUITES}:tests", tuple(_KERNEL_TESTS)),
+    Job("tests of graphs", 20, f"{_SUITES}:tests", (_GRAPHS,)),
+    Job("tests of the stack", 60, f"{_SUITES}:tests", tuple(_OTHER_TESTS)),
     Job("decode attention", 10, f"{_KERNELS}:attention", ("decode",)),
     Job("prefill attention", 15, f"{_KERNELS}:attention", ("prefill",)),
     Job("sampling", 10, f"{_KERNELS}:sampling"),

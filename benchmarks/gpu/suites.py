@@ -1,12 +1,9 @@
 """The machine's description, and the tests that need a GPU."""
 
 import collections
-from pathlib import Path
 
 import pytest
 import torch
-
-ROOT = Path(__file__).parents[2]
 
 
 def machine(rig):
@@ -16,8 +13,7 @@ def machine(rig):
     return {"machine": f"{name}, with torch {torch.__version__}"}
 
 
-def tests(rig, *names):
-    """Runs the named files of tests/kernels/cuda."""
+def tests(rig, *files):
     counts = collections.Counter()
 
     class Tally:
@@ -25,9 +21,8 @@ def tests(rig, *names):
             if report.when == "call" or not report.passed:
                 counts[report.outcome] += 1
 
-    files = [str(ROOT / "tests/kernels/cuda" / f"test_{name}.py") for name in names]
     options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", *["--setup-plan"] * rig.rehearsal]
-    code = pytest.main([*options, *files], [Tally()])
+    code = pytest.main([*options, *map(str, files)], [Tally()])
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     assert code == 0 and (rig.rehearsal or not counts["skipped"]), summary
     return {"tests": summary}

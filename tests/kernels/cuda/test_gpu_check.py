@@ -29,9 +29,9 @@ def test_the_rehearsal_runs_every_job(tmp_path, pytestconfig):
 
 
 def test_the_jobs_hold_every_gpu_test_and_fit_in_eight_minutes():
-    named = {f"test_{name}.py" for job in JOBS if job.function.endswith(":tests") for name in job.arguments}
+    named = {file.name for job in JOBS if job.function.endswith(":tests") for file in job.arguments}
     host_only = {"test_compile.py", "test_gpu_check.py"}
-    assert named == {file.name for file in Path(__file__).parent.glob("test_*.py")} - host_only
+    assert named >= {file.name for file in Path(__file__).parent.glob("test_*.py")} - host_only
     assert sum(job.seconds for job in JOBS) < 8 * 60
 
 
