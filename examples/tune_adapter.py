@@ -29,9 +29,8 @@ NOISE_SCALE, LEARNING_RATE = 0.02, 0.04
 def write_blank_adapter(model: str, folder: Path) -> None:
     torch.manual_seed(0)
     config = peft.LoraConfig(r=2, lora_alpha=4)
-    peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), config).save_pretrained(
-        folder
-    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    peft.get_peft_model(base, config).save_pretrained(str(folder))
 
 
 def reward(client: tokenloom.Client, adapter: Adapter) -> float:
