@@ -71,6 +71,15 @@ def test_the_grammar_starts_where_the_answer_does(tmp_path, kind, opens, pattern
     assert thoughts > 2
 
 
+def test_a_special_token_cannot_hide_inside_the_closing_tag(tmp_path):
+    text, grammars = set_up(tmp_path, "spelled")
+    task = tm.prepare(text, {"template_args_json": '{"opens": true}'}, constraint={"regex": "a"})
+    constraint = tm.compile_task(grammars, task, [2])
+    assert constraint.allows(1)
+    constraint.advance(*tm.byte_ids(text, b"<"))
+    assert not constraint.allows(1)
+
+
 def test_reasoning_is_free_but_cannot_end_the_choice(tmp_path):
     text, grammars = set_up(tmp_path, "added")
     task = tm.prepare(text, {"template_args_json": '{"opens": true}'}, constraint={"regex": "a?"})

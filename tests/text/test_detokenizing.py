@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -65,6 +67,45 @@ def test_stop_strings_match_a_plain_search_however_the_text_is_split(strings, ch
     longest_first = sorted(strings, key=len, reverse=True)
     stops = ((whole[: end - len(s)], s) for end in ends for s in longest_first if whole[:end].endswith(s))
     assert (sent + stage.flush(), stage.found) == next(stops, (whole, ""))
+
+
+@given(
+    st.sampled_from(["(aé)*", "[aé]*b[aéb]*", "a{2,3}(é[aéb]*)?", "(.{3})+"]),
+    st.lists(st.text("aéb", min_size=1, max_size=3), min_size=1, max_size=3),
+    st.lists(st.sampled_from(["a", "é", "b", "aé", "aab"]), max_size=8),
+)
+def test_a_stop_string_cuts_only_where_the_text_satisfies_the_constraint(
+    joined_text, pattern, strings, chunks
+):
+    task = tm.prepare(joined_text, constraint={"regex": pattern}, stopping={"strings": strings})
+    ids = [token_id for chunk in chunks for token_id in joined_text.encode_plain(chunk, "text")]
+    whole = "".join(chunks)
+    cuts = (
+        (whole[:start], whole[start:end])
+        for end in range(len(whole) + 1)
+        for start in range(end)
+        if whole[start:end] in strings and re.fullmatch(pattern, whole[:start])
+    )
+    expected = next(cuts, (whole, ""))
+    for _ in range(2):
+        choice = tm.join(tm.stream(task, ids))
+        assert (choice.text, choice.stop_string) == expected
+
+
+@pytest.fixture(scope="module")
+def joined_text(tmp_path_factory):
+    return tm.load(tm.write_byte_level(tmp_path_factory.mktemp("joined"), added=["aé", "aab"]))
+
+
+def test_beside_a_stop_string_a_grammar_is_checked_as_on_the_executor(joined_text):
+    def prepare(**constraint):
+        return tm.prepare(joined_text, constraint=constraint, stopping={"strings": ["b"]})
+
+    task = prepare(lark='start: "a" (<|im_start|> | <[0]> | "b")*')
+    assert tm.join(tm.stream(task, tm.encode(joined_text, "ab"))).text == "a"
+    chain = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(30_000)) + 'r30000: "a"'
+    assert "too costly" in tm.refusal("BAD_CONSTRAINT", prepare, lark=chain)
+    assert "unclosed group" in tm.refusal("BAD_CONSTRAINT", prepare, regex="(a")
 
 
 @pytest.mark.parametrize("strings", [[""], ["a"] * 257, ["a" * 4097]], ids=["empty", "many", "long"])

@@ -1,28 +1,14 @@
 """One choice's place in its grammar."""
 
 import copy
-import re
 from typing import NamedTuple
 
 import llguidance
 import numpy as np
 
-from tokenloom.internal.failures import RequestError
+from tokenloom.internal.grammar_trial import matcher_refusal, refusal
 from tokenloom_executor.constraints.reasoning import Phase, Place, ReasoningTags
 from tokenloom_executor.constraints.token_table import Mask, TokenTable
-
-_QUOTED = re.compile(r" *\d+ \||[ |^]*$|<non-verbose")
-
-
-def refusal(problem: str) -> RequestError:
-    return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem}", field="constraint")
-
-
-def matcher_refusal(matcher: llguidance.LLMatcher) -> RequestError:
-    """Without the lines of the grammar that llguidance quotes, most of which the caller didn't write."""
-    lines = matcher.get_error().replace("NoExtensionBias", "no text fits it").splitlines()
-    problem = " ".join(line.strip()[:300] for line in lines if not _QUOTED.match(line))
-    return refusal(problem[:1000])
 
 
 class _State(NamedTuple):

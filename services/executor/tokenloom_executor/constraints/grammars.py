@@ -9,11 +9,10 @@ import llguidance
 
 from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError
-from tokenloom_executor.constraints.constraint import Constraint, matcher_refusal, refusal
+from tokenloom.internal.grammar_trial import Trials, refusal
+from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.constraints.reasoning import Phase, ReasoningTags
 from tokenloom_executor.constraints.token_table import TokenTable
-from tokenloom_executor.constraints.trial import Trials
-from tokenloom_executor.constraints.trial_process import new_matcher
 
 _CACHED_GRAMMARS = 128
 # A compiled grammar takes some tens of bytes for each character of its source.
@@ -64,12 +63,8 @@ class Grammars:
     def _new_matcher(self, grammar: str) -> llguidance.LLMatcher:
         if not 0 < self._hello.token_count == len(self._hello.token_pieces):
             raise refusal("the frontend sent no table of token pieces")
-        table, trials = self._build()
-        trials.check(grammar)
-        matcher = new_matcher(table.tokenizer, grammar)
-        if matcher.is_error():
-            raise matcher_refusal(matcher)
-        return matcher
+        _, trials = self._build()
+        return trials.compile(grammar)
 
     def _build(self) -> tuple[TokenTable, Trials]:
         with _building:

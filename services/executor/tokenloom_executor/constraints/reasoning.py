@@ -41,10 +41,12 @@ class ReasoningTags:
         # A token may not run on from the reasoning or the gap into the answer, past the grammar.
         last_byte = self._closing[-1:]
         closers = [token_id for token_id, piece in enumerate(pieces) if last_byte in piece]
+        specials = table.mask_of(i for i, piece in enumerate(pieces) if piece.startswith(b"\xff"))
         for length in range(len(self._closing)):
             place = Place(Phase.THINKING, self._closing[:length])
             overruns = table.mask_of(i for i in closers if self.after(place, i).phase is Phase.ANSWER)
-            self._extra[place] = table.everything & ~overruns
+            # The frontend doesn't see special tokens, so for it one would not break the tag, as it does here.
+            self._extra[place] = table.everything & ~overruns & ~(specials if length else 0)
         newlines = [token_id for token_id, piece in enumerate(pieces) if piece.startswith(b"\n")]
         self._without_newline = ~table.mask_of(newlines)
         for length in range(len(_GAP)):

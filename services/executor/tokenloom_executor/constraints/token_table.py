@@ -6,7 +6,6 @@ import numpy as np
 import numpy.typing as npt
 
 from tokenloom.executor.v1 import executor_pb2
-from tokenloom_executor.constraints.trial_process import new_tokenizer
 
 # Bit id % 32 of word id // 32 stands for an id.
 Mask = npt.NDArray[np.int32]
@@ -19,7 +18,6 @@ class TokenTable:
         self.pieces = list(hello.token_pieces)
         for token_id in hello.special_token_ids:
             self.pieces[token_id] = b"\xff" + self.pieces[token_id]
-        self.tokenizer = new_tokenizer(self.pieces)
         self.everything = self.mask_of(token_id for token_id, piece in enumerate(self.pieces) if piece)
 
     def mask_of(self, ids: Iterable[int]) -> Mask:

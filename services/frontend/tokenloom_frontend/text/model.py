@@ -8,6 +8,7 @@ from tokenloom.v1 import inference_pb2
 from tokenloom_frontend.text import grammar
 from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
 from tokenloom_frontend.text.interface import Encoded, Task, TextModel
+from tokenloom_frontend.text.output.fit import Fits
 from tokenloom_frontend.text.output.pieces import OutputPieces, decode
 from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase
 from tokenloom_frontend.text.output.stop_strings import check_stop_strings
@@ -24,6 +25,7 @@ class LoadedText(TextModel):
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._chats = chats
         self._output = OutputPieces(tokenizer)
+        self._fits = Fits(tokenizer)
         self.pieces = tokenizer.pieces
         self.missing_ids = [token_id for token_id, piece in enumerate(self.pieces) if not piece]
         self.special_ids = sorted(set(tokenizer.spellings.ids.values()))
@@ -52,6 +54,7 @@ class LoadedText(TextModel):
         stop_strings = check_stop_strings(request.stopping.strings)
         lark = grammar.constraint_grammar(request.constraint)
         ids, chat = self._encode(request.prompt, "prompt", token_limit)
+        fit = self._fits.at_start(lark) if lark and stop_strings else None
 
         wanted = request.prompt.chat
         functions = [tool["function"] for tool in chat.tools] if chat else []
@@ -80,8 +83,8 @@ class LoadedText(TextModel):
             tool_format=self._chats.tool_format,
             tool_names=frozenset(function["name"] for function in functions),
             stop_strings=stop_strings,
+            fit=fit,
             min_tokens=request.stopping.min_tokens,
-            seed=request.sampling.seed,
         )
 
     def _encode(

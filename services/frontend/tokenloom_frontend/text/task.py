@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tokenloom.executor.v1 import executor_pb2
 from tokenloom_frontend.text.interface import Assembler, Task
 from tokenloom_frontend.text.output.assembler import StagedAssembler
+from tokenloom_frontend.text.output.fit import Fit
 from tokenloom_frontend.text.output.pieces import OutputPieces
 from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase, ReasoningSplitter
 from tokenloom_frontend.text.output.stop_strings import StopStrings
@@ -26,13 +27,14 @@ class TextTask(Task):
     # Empty if the output isn't searched for calls.
     tool_names: frozenset[str]
     stop_strings: list[str]
+    # Set if there is a constraint beside the stop strings.
+    fit: Fit | None
     min_tokens: int
-    seed: int
     _choices: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:
         # The ids of calls differ between turns and choices, yet a repeated request gets the same answer.
-        identity = repr((self.prompt, self.seed)) if self.tool_names else ""
+        identity = repr(self.prompt) if self.tool_names else ""
         self._digest = hashlib.sha256(identity.encode()).digest()
 
     def assembler(self) -> Assembler:
@@ -44,7 +46,7 @@ class TextTask(Task):
             self.pieces,
             splitter,
             ToolCallParser(self.tool_format, self.tool_names, marker) if self.tool_names else None,
-            StopStrings(self.stop_strings) if self.stop_strings else None,
+            StopStrings(self.stop_strings, self.fit and self.fit.fork()) if self.stop_strings else None,
             self.min_tokens,
             self._digest + b"%d" % next(self._choices),
         )

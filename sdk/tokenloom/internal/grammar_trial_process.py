@@ -1,4 +1,4 @@
-"""The program that tries grammars out. trial.py runs it by its path, so that it loads only llguidance.
+"""The program that tries grammars out. grammar_trial.py runs it by its path, to load only llguidance.
 
 It reads a table of pieces, then one grammar after another, and answers each that it survives with a byte.
 """
@@ -17,7 +17,7 @@ import llguidance
 COMPILE_SECONDS = 2.0
 WALK_SECONDS = 0.5
 _WALK_TOKENS = 16
-# Less than any of the executor's threads has.
+# Less than any thread of a service has.
 _STACK_BYTES = 2 << 20
 # Errors go to callers and to logs, and the verbose ones quote the output.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)

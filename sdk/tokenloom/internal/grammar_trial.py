@@ -1,18 +1,21 @@
-"""Tries each new grammar in a process that can be lost.
+"""Compiles grammars, after trying each in a process that can be lost.
 
 llguidance's own limits miss some grammars: a long chain of references overflows its stack, and some
-regexes take minutes. Neither can be caught or interrupted inside the executor.
+regexes take minutes. Neither can be caught or interrupted inside a service.
 """
 
 import contextlib
 import marshal
+import re
 import signal
 import subprocess
 import sys
 import weakref
 
-from tokenloom_executor.constraints import trial_process
-from tokenloom_executor.constraints.constraint import refusal
+import llguidance
+
+from tokenloom.internal import grammar_trial_process
+from tokenloom.internal.failures import RequestError
 
 _Process = subprocess.Popen[bytes]
 _CAUSES = {
@@ -20,21 +23,41 @@ _CAUSES = {
     -signal.SIGABRT: "it needs too much memory",
     **dict.fromkeys([-signal.SIGSEGV, -signal.SIGBUS], "its rules or references are nested too deeply"),
 }
+_QUOTED = re.compile(r" *\d+ \||[ |^]*$|<non-verbose")
+
+
+def refusal(problem: str) -> RequestError:
+    return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem}", field="constraint")
+
+
+def matcher_refusal(matcher: llguidance.LLMatcher) -> RequestError:
+    """Without the lines of the grammar that llguidance quotes, most of which the caller didn't write."""
+    lines = matcher.get_error().replace("NoExtensionBias", "no text fits it").splitlines()
+    problem = " ".join(line.strip()[:300] for line in lines if not _QUOTED.match(line))
+    return refusal(problem[:1000])
 
 
 class Trials:
-    """Thread-safe. A process ends when its input closes, so none outlives the executor."""
+    """Thread-safe. A process ends when its input closes, so none outlives the service."""
 
     def __init__(self, pieces: list[bytes]) -> None:
         self._pieces = pieces
+        self._tokenizer = grammar_trial_process.new_tokenizer(pieces)
         self._idle: list[_Process] = []
         weakref.finalize(self, _end_all, self._idle)
 
-    def check(self, grammar: str) -> None:
-        """Raises BAD_CONSTRAINT if the grammar is too costly. Whether it is valid is left open."""
+    def compile(self, grammar: str) -> llguidance.LLMatcher:
+        """Raises BAD_CONSTRAINT if the grammar is broken or too costly, and OSError if it can't be tried."""
+        self._try(grammar)
+        matcher = grammar_trial_process.new_matcher(self._tokenizer, grammar)
+        if matcher.is_error():
+            raise matcher_refusal(matcher)
+        return matcher
+
+    def _try(self, grammar: str) -> None:
         process, table = self._idle_process(), b""
         if process is None:
-            command = [sys.executable, "-P", trial_process.__file__]
+            command = [sys.executable, "-P", grammar_trial_process.__file__]
             pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
             process = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=nowhere, start_new_session=True
