@@ -1,8 +1,11 @@
+import datetime
+import itertools
 import json
 import random
 import re
 
 import psutil
+import pydantic
 import pytest
 
 from tests.support import text_models as tm
@@ -37,6 +40,71 @@ def test_whatever_is_written_under_the_masks_fits(text, constrain, constraint, p
 def test_every_one_of_value_can_come_even_if_it_starts_another(text, constrain):
     values = ["", "the", "the fox", '"\\\n\x7f😀', "<|im_end|>"]
     assert outputs(text, constrain(one_of={"values": values}), 100) == set(values)
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "expected"),
+    [
+        (
+            r'root ::= "\u00e9ab" [\u0041-\u0042] "\U0001F600\u0022\\u0041"',
+            {f'éab{c}😀"\\u0041' for c in "AB"},
+        ),
+        ('root ::= start a-b a_b{2} # start\nstart ::= "start"\na-b ::= [1]\na_b ::= "#"', {"start1##"}),
+    ],
+    ids=["escapes", "names"],
+)
+def test_gbnf_means_what_it_does_in_llama_cpp(text, constrain, gbnf, expected):
+    assert outputs(text, constrain(gbnf=gbnf)) == expected
+
+
+def can_write(text, start, answer):
+    constraint = start.fork()
+    for token_id in tm.byte_ids(text, answer.encode()):
+        if not constraint.allows(token_id):
+            return False
+        constraint.advance(token_id)
+    return constraint.allows(2)
+
+
+def test_an_exclusive_bound_keeps_out_itself_and_no_more(text, constrain):
+    bounds = [-5, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 5]
+    numbers = [*map(str, bounds), "0.0", "1.0", "0.001", "0.9", "-0.9", "1.1", "-1.1", "4.9", "-4.9", "2"]
+    for low, high in itertools.combinations(bounds, 2):
+        schema = {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
+        start = constrain(json_schema=json.dumps(schema))
+        written = {float(number) for number in numbers if can_write(text, start, number)}
+        assert written == {float(number) for number in numbers if low < float(number) < high}, schema
+    start = constrain(
+        json_schema='{"type": "number", "minimum": 0, "exclusiveMinimum": true, "maximum": 0.5}'
+    )
+    assert can_write(text, start, "0.5") and not can_write(text, start, "0")
+
+
+DAYS = [
+    f"{year:04}-{day}"
+    for year in (0, 1, 4, 1900, 1996, 2000, 2023, 2024)
+    for day in ("01-31", "02-09", "02-28", "02-29", "02-30", "10-01", "12-31")
+]
+TIMES = ["00:00:00Z", "23:59:59.5+01:00", "10:10:60Z"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (datetime.date, DAYS),
+        (datetime.time, TIMES),
+        (datetime.datetime, [f"{day}T{time}" for day in DAYS for time in TIMES]),
+    ],
+    ids=["date", "time", "date-time"],
+)
+def test_only_dates_and_times_that_exist_can_be_written(text, constrain, kind, values):
+    start = constrain(json_schema=json.dumps(pydantic.TypeAdapter(kind).json_schema()))
+    for value in values:
+        try:
+            exists = kind.fromisoformat(value) is not None
+        except ValueError:
+            exists = False
+        assert can_write(text, start, f'"{value}"') == exists, value
 
 
 def test_fixed_text_may_be_written_in_any_tokens(text, constrain):
@@ -99,6 +167,7 @@ BAD = {
     "lenient": ({"json_schema": '{"x-guidance": {"lenient": true}}'}, "x-guidance"),
     "other file": ({"json_schema": '{"$ref": "other.json"}'}, "other.json"),
     "lookahead": ({"regex": "a(?=b)"}, "look-around"),
+    "last backslash": ({"regex": "a\\"}, "backslash"),
     "matches nothing": ({"regex": r"[^\s\S]"}, "no text fits"),
     "rule option": ({"lark": "start: a\na[capture, temperature=0.1]: /a+/"}, "option temperature"),
     "unknown rule": ({"lark": "start: other"}, "other"),

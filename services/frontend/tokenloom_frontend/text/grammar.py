@@ -1,17 +1,15 @@
 """Writes every kind of constraint, and a forced tool call, as a Lark grammar for llguidance."""
 
-import itertools
 import json
 import re
-import sys
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from llguidance import gbnf_to_lark, regex_to_lark
+from llguidance import regex_to_lark
 
 from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2
+from tokenloom_frontend.text.gbnf import lark_from_gbnf
 from tokenloom_frontend.text.json_fields import parse_json
 from tokenloom_frontend.text.json_schema import enforceable
 from tokenloom_frontend.text.limits import MAX_GRAMMAR_BYTES
@@ -23,7 +21,6 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_sep
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # The sampler can't honour the last, and the others keep a draft from being rolled back.
 _UNSUPPORTED_OPTION = re.compile(r"(?m)^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens|temperature) *=")
-_MAX_GBNF_SECONDS = 2.0
 
 
 def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
@@ -32,16 +29,16 @@ def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
     if kind is None:
         return ""
     field = f"constraint.{kind}"
-    _check_size(
-        field,
-        constraint.ByteSize(),
-    )
+    _check_size(field, constraint.ByteSize())
     if kind == "json_schema":
         try:
             lark = f"start: {_json_rule(parse_json(constraint.json_schema), field)}"
         except ValueError as error:
             raise _refusal(field, f"isn't valid JSON: {error}") from None
     elif kind == "regex":
+        # regex_to_lark would drop it.
+        if (len(constraint.regex) - len(constraint.regex.rstrip("\\"))) % 2:
+            raise _refusal(field, "ends in a backslash that escapes nothing")
         lark = f"start: /{regex_to_lark(constraint.regex, 'd')}/" if constraint.regex else 'start: ""'
     elif kind == "one_of":
         if not constraint.one_of.values:
@@ -52,7 +49,10 @@ def constraint_grammar(constraint: inference_pb2.Constraint) -> str:
         if option := _UNSUPPORTED_OPTION.search(lark):
             raise _refusal(field, f"can't give a rule the option {option[1]}")
     else:
-        lark = _from_gbnf(_clean(constraint.gbnf), field)
+        try:
+            lark = lark_from_gbnf(_clean(constraint.gbnf))
+        except ValueError as error:
+            raise _refusal(field, str(error)) from None
     return _wrap(lark)
 
 
@@ -82,29 +82,8 @@ def tool_grammar(
     rules.append(f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}")
     rules.append(f"start: {sequence(form.before)} call {more} {sequence(form.after)}")
     lark = "\n".join(rules)
-    _check_size(field, len(lark))
+    _check_size(field, len(lark.encode()))
     return _wrap(lark)
-
-
-def _from_gbnf(source: str, field: str) -> str:
-    # The converter is Python, and quadratic in the rules. A profile hook is the one way to interrupt it.
-    deadline = time.thread_time() + _MAX_GBNF_SECONDS
-    calls = itertools.count()
-
-    def check_time(*_: object) -> None:
-        if next(calls) % 4096 == 0 and time.thread_time() > deadline:
-            raise TimeoutError
-
-    previous = sys.getprofile()
-    sys.setprofile(check_time)
-    try:
-        return gbnf_to_lark.gbnf_to_lark(source)
-    except TimeoutError:
-        raise _refusal(field, f"is too costly: it takes over {_MAX_GBNF_SECONDS:g} seconds to read") from None
-    except Exception as error:  # the converter raises plain Exceptions too
-        raise _refusal(field, f"isn't valid GBNF: {str(error)[:500]}") from None
-    finally:
-        sys.setprofile(previous)
 
 
 def _json_rule(schema: Any, field: str) -> str:
