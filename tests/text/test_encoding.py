@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 from tests.support import text_models as tm
 from tokenloom.internal.model_files import ModelFiles
@@ -113,6 +114,20 @@ def test_end_ids_come_from_both_configs_with_the_end_of_turn_first(tmp_path):
     assert tm.load(tmp_path).eos_ids == [2, 0]
 
 
+def test_tokens_that_only_the_config_lists_or_calls_special_count_as_in_transformers(tmp_path):
+    tm.write_byte_level(tmp_path, added=["<|turn|>"])
+    entries = {
+        321: {"content": "<|stop|>", "special": True, "rstrip": True, "normalized": False},
+        322: {"content": "<tag>", "special": False},
+    }
+    config = {"eos_token": "<|stop|>", "additional_special_tokens": ["<|turn|>"]}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": entries}))
+    text, source = tm.load(tmp_path), "<|turn|>the<|stop|> fox<tag>"
+    assert tm.encode(text, source) == PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(source)
+    assert (text.eos_ids, text.special_ids) == ([321], [0, 1, 2, 320, 321])
+    assert {320, 321, 322} & {*tm.encode_chat(text, [{"role": "user", "content": source}]).ids} == {322}
+
+
 def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path, tiny_text):
     path = str(tm.write_byte_level(tmp_path) / "tokenizer.json")
     tokenizer = Tokenizer.from_file(path)
@@ -164,6 +179,12 @@ def test_files_with_a_byte_order_mark_and_windows_line_ends_read_as_clean_ones(t
         ("tokenizer.json", None, "has no tokenizer.json"),
         ("tokenizer.json", '{"version": "1.0", ', "tokenizer.json is damaged"),
         ("tokenizer_config.json", "[]", "must hold a JSON object"),
+        (
+            "tokenizer_config.json",
+            '{"added_tokens_decoder": {"5": {"content": "<x>"}}}',
+            "<x> can't have the id 5",
+        ),
+        ("tokenizer_config.json", '{"added_tokens_decoder": ["<x>"]}', "tokenizer_config.json are damaged"),
         ("generation_config.json", '{"eos_token_id": "2"}', "eos_token_id must be"),
         ("chat_template.jinja", "a\n{% for %}", "chat template .* line 2"),
         ("chat_template.jinja", "{{ a | nonesuch }}", "nonesuch"),

@@ -153,3 +153,8 @@ def test_a_trained_vocabulary_gives_the_ids_of_sentencepiece(tmp_path):
 def test_a_vocabulary_that_cannot_be_served_is_refused_by_name(tmp_path, changes, cause):
     with pytest.raises(StartupError, match=f"model.gguf.*{cause}"):
         tm.load(write_scored(tmp_path / "model.gguf", **changes))
+
+
+def test_the_files_end_tokens_still_count_with_another_tokenizer(tmp_path, tiny_text):
+    model = write_gguf(tmp_path / "model.gguf", eos_token_id=1, eot_token_id=7)
+    assert tm.load(model, tokenizer=tm.write_tiktoken(tmp_path, tiny_text)).eos_ids == [2, 0, 1, 7]

@@ -4,6 +4,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import text_models as tm
+from tokenloom.internal.startup import StartupError
 from tokenloom_frontend.text import limits
 
 # Uses what real templates use: trimmed blocks, namespaces, macros, loop controls and transformers' additions.
@@ -84,13 +85,37 @@ def test_tools_go_in_the_first_message_when_the_template_refuses_a_system_messag
     assert "No system" in tm.refusal("TEMPLATE", tm.encode_chat, text, CALLING)
 
 
+def test_results_and_the_next_question_make_one_turn(with_template):
+    text = with_template("{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}")
+    rendered = tm.encode_chat(text, CALLING[2:] + tm.QUESTION).rendered
+    assert rendered.count("[user]") == 1 and rendered.endswith("done\n</tool_response>\nHi")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("empty.jinja", "", "never writes"),
+        ("ollama.jinja", "<|user|>{{ prompt }}", "never writes"),
+        ("chat_template.json", '{"chat_template": "{{ messages }}"}', "not JSON"),
+    ],
+)
+def test_a_file_that_is_no_chat_template_stops_the_start(tmp_path, name, content, cause):
+    (tm.write_byte_level(tmp_path) / name).write_text(content)
+    with pytest.raises(StartupError, match=f"{name}.*{cause}"):
+        tm.load(tmp_path, chat_template=str(tmp_path / name))
+
+
 def test_the_tool_use_template_is_used_only_with_tools(tmp_path):
     (tm.write_byte_level(tmp_path) / "chat_template.jinja").unlink()
-    sources = {"default": "plain", "tool_use": "<tool_call>{{ tools[0].function.name }}"}
+    sources = {
+        "default": "{{ messages[-1].content }}",
+        "tool_use": "<tool_call>{{ tools[0].function.name }}{# tool_calls #}",
+    }
     config = {"chat_template": [{"name": name, "template": source} for name, source in sources.items()]}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     text = tm.load(tmp_path)
-    assert tm.encode_chat(text).rendered == "plain"
+    assert tm.encode_chat(text).rendered == "Hi"
+    assert '{"a": 1}' in tm.encode_chat(text, CALLING[:3]).rendered
     assert tm.encode_chat(text, tools=[TOOL]).rendered == "<tool_call>f"
 
 

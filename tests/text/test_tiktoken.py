@@ -118,6 +118,7 @@ def test_a_llama3_rank_file_needs_no_flag(tmp_path):
         ({"pattern": "("}, "arenthes"),
         ({"pattern": "gtp2"}, "neither an encoding's name"),
         ({"pattern": ".*"}, "pattern"),
+        ({"pattern": r"[ -ÿ]+|\s+"}, "covers all text"),
         ({"patern": "gpt2"}, "must be an object of"),
         ({"special_tokens": {"<x>": 5}}, "id of its own"),
         ({"special_tokens": ["<x>"]}, "must map"),

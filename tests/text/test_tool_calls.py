@@ -32,6 +32,7 @@ OUTPUTS = [
     ("llama3", 'Use {"name": "f"}', 'Use {"name": "f"}', []),
     ("mistral", f'[TOOL_CALLS] [{{"name": "f", "arguments": {A}, "id": "x"}}, {{"name": "g"}}]', "", BOTH),
     ("mistral", f"[1] [TOOL_CALLS]f[ARGS]{A}[TOOL_CALLS]g[ARGS]{{}}", "[1] ", BOTH),
+    ("hermes", f'<tool_call>{{"name": "f", "arguments": {A}}}\n<tool_call>{{"name": "g"}}<b>', "<b>", BOTH),
 ]
 
 
@@ -109,11 +110,13 @@ def test_calls_are_not_looked_for_in_reasoning_or_when_turned_off(tiny_text):
 
 
 def test_call_ids_differ_between_choices_and_repeat_with_the_request(tiny_text):
-    def ids():
-        task, output = tm.prepare(tiny_text, TOOLS), tm.encode(tiny_text, '<tool_call>{"name": "f"}')
+    def ids(**sampling):
+        task = tm.prepare(tiny_text, TOOLS, sampling=sampling)
+        output = tm.encode(tiny_text, '<tool_call>{"name": "f"}')
         return [tm.join(tm.stream(task, output)).tool_calls[0].id for _ in range(2)]
 
-    assert ids() == ids() and len(set(ids())) == 2
+    # A caller repeats an unseeded request by sending the seed that the response gave.
+    assert ids() == ids(seed=7) and len(set(ids())) == 2
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,12 @@ from tokenloom_frontend.text.chat.renderer import ChatRenderer
 from tokenloom_frontend.text.interface import TextModel
 from tokenloom_frontend.text.model import LoadedText
 from tokenloom_frontend.text.vocabulary import folder, tiktoken_ranks
-from tokenloom_frontend.text.vocabulary.gguf import gguf_templates, gguf_vocabulary
+from tokenloom_frontend.text.vocabulary.gguf import (
+    ENDING_NAMES,
+    gguf_templates,
+    gguf_token_ids,
+    gguf_vocabulary,
+)
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
 from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocabulary
 
@@ -27,11 +32,14 @@ def load_text(settings: FrontendSettings) -> TextModel:
         digest = files.config_digest()
     with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
         if settings.chat_template:
-            source = Path(settings.chat_template).expanduser().read_text(encoding="utf-8-sig")
-            if not source.strip():
-                raise ValueError("the file is empty")
+            path = Path(settings.chat_template).expanduser()
+            if path.suffix.lower() == ".json":
+                raise ValueError("the file must hold the Jinja template itself, not JSON")
+            source = path.read_text(encoding="utf-8-sig")
             vocabulary = dataclasses.replace(vocabulary, templates={"default": source})
         chats = ChatRenderer(vocabulary, settings.tool_format)
+        if settings.chat_template and chats.drops_messages():
+            raise ValueError("it never writes the content of `messages`")
     return LoadedText(vocabulary, chats, digest)
 
 
@@ -39,8 +47,10 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
     eos_ids = folder.configured_eos_ids(files)
     if settings.tokenizer:
         vocabulary = _named_vocabulary(settings.tokenizer)
-        if not vocabulary.templates and files.gguf:
-            vocabulary = dataclasses.replace(vocabulary, templates=gguf_templates(files.gguf.metadata))
+        if files.gguf:
+            eos_ids = list(gguf_token_ids(files.gguf.metadata, ENDING_NAMES).values())
+            templates = vocabulary.templates or gguf_templates(files.gguf.metadata)
+            vocabulary = dataclasses.replace(vocabulary, templates=templates)
         elif not vocabulary.templates:
             vocabulary = folder.configured(vocabulary, files)
     elif files.gguf:

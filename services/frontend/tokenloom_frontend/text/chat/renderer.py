@@ -49,7 +49,7 @@ class ChatRenderer:
         tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
         # A template that teaches the model a format that we can't parse isn't given the tools.
         self._takes_tools = bool(form) and self._shows([_QUESTION], [{"type": "function", "function": tool}])
-        self._takes_calls = bool(form) and "tool_calls" in source
+        self._knows_format = bool(form)
         self._shows_role = functools.lru_cache(maxsize=256)(self._probe_role)
 
     def render(self, chat: inference_pb2.Chat, field: str) -> RenderedChat:
@@ -63,7 +63,8 @@ class ChatRenderer:
                 problem = f"is {message['role']!r}, which the chat template has no place for"
                 raise bad_field(f"{field}.messages[{index}].role", problem)
 
-        if not self._takes_calls:
+        template = self._for_tools if tools and self._takes_tools else self._plain
+        if not (self._knows_format and template and "tool_calls" in template.source):
             messages = tool_fallback.inline_calls(messages, self.tool_format)
         if tools and not self._takes_tools:
             has_system = self._shows_role("system")
@@ -80,6 +81,13 @@ class ChatRenderer:
             # A template that trims the space after the probe would have trimmed the message's own.
             text = text if rest.startswith(" ") else text.rstrip()
         return RenderedChat(text, tools, variables)
+
+    def drops_messages(self) -> bool:
+        """Whether a question is missing from its own prompt. A template that raises may only want more."""
+        try:
+            return _PROBE not in self._run([_QUESTION | {"content": _PROBE}], [], {})
+        except RequestError:
+            return False
 
     def _run(self, messages: list[Message], tools: list[dict[str, Any]], extra: dict[str, Any]) -> str:
         template = self._for_tools if tools else self._plain

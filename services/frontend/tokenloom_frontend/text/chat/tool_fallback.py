@@ -25,19 +25,19 @@ def describe_tools(
 
 
 def inline_calls(messages: list[Message], form: ToolFormat) -> list[Message]:
-    """Results in a row become one user message, since many templates want roles to alternate."""
+    """Results in a row, and a question after them, become one user message: many templates want turns."""
     inlined: list[Message] = []
-    results: list[str] = []
-    for message in [*messages, None]:
-        if message and message["role"] == "tool":
-            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-            continue
-        if results:
-            inlined.append({"role": "user", "content": "\n".join(results)})
-            results = []
-        if message:
-            inlined.append(message := dict(message))
-            if calls := message.pop("tool_calls", None):
-                written = form.write([call["function"] for call in calls])
-                message["content"] = f"{message['content']}\n{written}" if message["content"] else written
+    after_result = False
+    for message in map(dict, messages):
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            message = {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        elif calls := message.pop("tool_calls", None):
+            written = form.write([call["function"] for call in calls])
+            message["content"] = f"{content}\n{written}" if content else written
+        if after_result and message["role"] == "user":
+            inlined[-1]["content"] += f"\n{message['content']}"
+        else:
+            inlined.append(message)
+        after_result = role == "tool"
     return inlined

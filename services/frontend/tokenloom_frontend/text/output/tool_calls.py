@@ -57,7 +57,10 @@ class ToolCallParser:
             char = yield from reader.peek()
             if char == self._opening[0] or (may_be_bare and char == "{"):
                 with contextlib.suppress(MismatchError):
-                    yield from self._calls(announced=char != "{")
+                    if announced := char != "{":
+                        yield from reader.expect(self._opening)
+                    while (yield from self._calls(announced)):
+                        pass
                 may_be_bare = self._form.bare and self._inside
             else:
                 reader.pop()
@@ -67,10 +70,9 @@ class ToolCallParser:
             reader.held.clear()
             self._inside = False
 
-    def _calls(self, announced: bool) -> Reading[None]:
+    def _calls(self, announced: bool) -> Reading[bool]:
+        """Reads on from the opening. True if it has read another opening too."""
         reader = self._reader
-        if announced:
-            yield from reader.expect(self._opening)
         char = yield from reader.skip()
         if self._form.opening != MISTRAL.opening or char == "{":
             yield from self._call_object(announced)
@@ -80,8 +82,15 @@ class ToolCallParser:
             yield from self._named_call()
         char = yield from reader.skip(SPACES + ";," if self._form.bare else SPACES)
         if self._closing and char == self._closing[0]:
-            yield from reader.expect(self._closing)
+            reader.pop()
+            # Models also leave the closing tag out, so what starts as one may be the next call, or text.
+            if char == self._opening[0] and (yield from reader.peek()) != self._closing[1]:
+                reader.held, self._inside = [char], False
+                yield from reader.expect(self._opening[1:])
+                return True
+            yield from reader.expect(self._closing[1:])
             yield from reader.skip()
+        return False
 
     def _call_list(self) -> Reading[None]:
         yield from self._reader.expect("[")

@@ -9,6 +9,8 @@ from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
 from tokenloom_frontend.text.vocabulary.tiktoken_ranks import is_rank_file, llama3_encoding
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 
+_TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word")
+
 
 def folder_vocabulary(files: ModelFiles) -> Vocabulary:
     config = _tokenizer_config(files)
@@ -18,7 +20,7 @@ def folder_vocabulary(files: ModelFiles) -> Vocabulary:
         except Exception as error:  # the library raises no narrower class
             raise ValueError(f"tokenizer.json is damaged: {error}") from error
         del description
-        return configured(Vocabulary(HuggingFaceTokenizer(inner, _named_tokens(config).values())), files)
+        return configured(Vocabulary(HuggingFaceTokenizer(inner, _add_tokens(inner, config))), files)
     for name in ("tokenizer.model", "original/tokenizer.model"):
         if (path := files.find(name)) and is_rank_file(path):
             return configured(llama3_encoding(path), files)
@@ -70,6 +72,33 @@ def _tokenizer_config(files: ModelFiles) -> dict[str, Any]:
     if "added_tokens_decoder" in config:
         return config
     return (files.read_json("special_tokens_map.json") or {}) | {k: v for k, v in config.items() if v}
+
+
+def _add_tokens(inner: tokenizers.Tokenizer, config: dict[str, Any]) -> set[str]:
+    """Adds those that only the config lists, as transformers does. Returns all that it calls special."""
+    special = set(_named_tokens(config).values())
+    try:
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            listed = config.get(key) or []
+            for token in listed.values() if isinstance(listed, dict) else listed:
+                special.add(token["content"] if isinstance(token, dict) else token)
+        known = {token.content for token in inner.get_added_tokens_decoder().values()}
+        entries = {int(key): entry for key, entry in (config.get("added_tokens_decoder") or {}).items()}
+        for token_id, entry in sorted(entries.items()):
+            content = entry["content"]
+            if entry.get("special"):
+                special.add(content)
+            if content not in known:
+                flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
+                inner.add_tokens([tokenizers.AddedToken(content, **flags)])
+                known.add(content)
+                if inner.token_to_id(content) != token_id:
+                    raise ValueError(f"{content} can't have the id {token_id} beside tokenizer.json's")
+        # One that has no id would get a new one, which the model has never seen.
+        inner.add_special_tokens([name for name in special - known if inner.token_to_id(name) is not None])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the added tokens of tokenizer_config.json are damaged: {error}") from error
+    return special
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """A vocabulary from a GGUF file's metadata, which gives the ids that llama.cpp gives."""
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import tokenizers
@@ -17,6 +18,7 @@ _EOS_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
 }
+ENDING_NAMES = ("eos", "eot", "eom")
 _NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 # For each value of tokenizer.ggml.pre, the regexes that cut text into words, one after the other.
@@ -56,22 +58,24 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     else:
         raise ValueError(f"tokenizer.ggml.model is {model!r}, and only 'gpt2' and 'llama' are supported")
 
-    defaults = {"bos": 1, "eos": 2} if model == "llama" else {}
-    ids = {}
-    for name in (*_NAMED_IDS.values(), "eot", "eom"):
-        value = metadata.get(f"tokenizer.ggml.{name}_token_id", defaults.get(name))
-        if isinstance(value, int) and 0 <= value < len(tokens):
-            ids[name] = value
+    ids = {"bos": 1, "eos": 2} if model == "llama" else {}
+    ids |= gguf_token_ids(metadata, [*_NAMED_IDS.values(), *ENDING_NAMES])
+    ids = {name: token_id for name, token_id in ids.items() if token_id < len(tokens)}
     if "bos" in ids and metadata.get(
         "tokenizer.ggml.add_bos_token", model == "llama" or pre in _LIKE_TIKTOKEN
     ):
         tokenizer.leading_ids = [ids["bos"]]
     if "eos" in ids and metadata.get("tokenizer.ggml.add_eos_token"):
         tokenizer.trailing_ids = [ids["eos"]]
-    eos_ids = [ids[name] for name in ("eos", "eot", "eom") if name in ids]
+    eos_ids = [ids[name] for name in ENDING_NAMES if name in ids]
     eos_ids += [token_id for token, token_id in special_ids.items() if token in _EOS_SPELLINGS]
     named = {variable: tokens[ids[name]] for variable, name in _NAMED_IDS.items() if name in ids}
     return Vocabulary(tokenizer, eos_ids, named, gguf_templates(metadata))
+
+
+def gguf_token_ids(metadata: dict[str, Any], names: Iterable[str]) -> dict[str, int]:
+    values = {name: metadata.get(f"tokenizer.ggml.{name}_token_id") for name in names}
+    return {name: value for name, value in values.items() if isinstance(value, int) and value >= 0}
 
 
 def gguf_templates(metadata: dict[str, Any]) -> dict[str, str]:

@@ -50,7 +50,7 @@ class TiktokenTokenizer(Tokenizer):
         for spelling, token_id in special_ids.items():
             pieces[token_id] = spelling.encode()
         super().__init__(pieces, special_ids)
-        if self._spell(sample := "Ab 12, é\n") != sample.encode():
+        if self._spell(sample := "Ab 12,\té_ 中文 😀  \r\n") != sample.encode():
             raise ValueError("the pattern is neither an encoding's name nor a regex that covers all text")
 
     def _encode(self, parts: Sequence[Part]) -> list[int]:
@@ -76,7 +76,10 @@ def named_encoding(name: str) -> Vocabulary:
 
 
 def described_encoding(path: Path) -> Vocabulary:
-    description = json.loads(path.read_bytes())
+    try:
+        description = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"it isn't valid JSON: {error}") from None
     match description:
         case {"ranks": str(ranks), "pattern": str(pattern), **rest} if rest.keys() <= {"special_tokens"}:
             special_ids = rest.get("special_tokens", {})
