@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.toy_runner import Rig, ToyRunner, expected_output
+from tokenloom.internal.failures import RequestError
 from tokenloom_executor import engine
 
 PROMPT = list(range(40))
@@ -105,3 +106,10 @@ def test_waiting_on_a_reader_is_no_stall():
     sequence = rig.run(PROMPT, 9, credit=2)
     rig.turn(3)
     assert sequence not in rig.endings
+
+
+def test_a_call_to_an_engine_that_has_stopped_returns():
+    rig = Rig()
+    rig.engine.stop()
+    with pytest.raises(RequestError, match="stopping"):
+        rig.engine.call(rig.pool.forget_all)

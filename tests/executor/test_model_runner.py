@@ -134,6 +134,20 @@ def test_drafting_backs_off_when_it_misses():
     assert 0 < rig.engine.stats.drafted_tokens < 100
 
 
+def test_a_draft_model_that_keeps_failing_is_seldom_tried():
+    rig = toy_rig()
+    rig.runner.draft.faults["submit"].extend([MemoryError()] * 20)
+    assert rig.tokens[rig.run([1, 2, 3], 200)] == expected_output([1, 2, 3], 200)
+    assert len(rig.runner.draft.faults["submit"]) > 5
+
+
+def test_paused_sequences_do_not_count_as_a_full_batch():
+    rig = toy_rig(overlaps=False)
+    rig.run([1], 50, n=8, credit=1)
+    rig.run([1, 2, 3], 50)
+    assert rig.engine.stats.accepted_tokens > 30
+
+
 def test_nothing_is_drafted_in_a_full_batch():
     rig = toy_rig(overlaps=False)
     for first in range(8):

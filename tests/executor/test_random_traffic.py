@@ -1,10 +1,12 @@
 """Random requests, credits, aborts and faults against the toy runner, which knows every right answer."""
 
 import random
+from itertools import accumulate
+from statistics import mean
 
 import pytest
 
-from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner, expected_output
+from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner, expected_output, mix
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_executor import engine
 
@@ -12,6 +14,23 @@ from tokenloom_executor import engine
 def random_prompt(rng, stems, longest):
     stem = rng.choice(stems)[: rng.choice([1, 15, 16, 17, 32, 37, 48, 70])]
     return (stem + [rng.randrange(VOCAB_SIZE) for _ in range(rng.choice([0, 0, 1, 20]))])[:longest]
+
+
+def ask_for_scores(rig, rng, stems, question):
+    """The toy ignores the bias that forces a token, so what it draws shows which state it was given."""
+    context = rig.runner.limits.context_length
+    prompt = random_prompt(rng, stems, context - 1)
+    endings = [rng.choices(range(3), k=min(rng.choice([1, 2, 20]), context - len(prompt))) for _ in range(3)]
+    rig.send(scorings=[{"id": question, "prompt": prompt, "continuations": [{"ids": e} for e in endings]}])
+    return [[expected_output(prompt + ending[:k], 1)[0] for k in range(len(ending))] for ending in endings]
+
+
+def ask_for_embeddings(rig, rng, stems, question):
+    inputs = [random_prompt(rng, stems, rig.runner.limits.context_length) for _ in range(3)]
+    pooling = rng.choice([inference_pb2.POOLING_LAST, inference_pb2.POOLING_MEAN])
+    rig.send(embeddings=[{"id": question, "inputs": [{"ids": ids} for ids in inputs], "pooling": pooling}])
+    states = [list(accumulate(ids, mix, initial=0))[1:] for ids in inputs]
+    return [mean(each) if pooling == inference_pb2.POOLING_MEAN else each[-1] for each in states]
 
 
 @pytest.mark.parametrize("batch", range(2))
@@ -37,7 +56,7 @@ def run_traffic(seed, speculate):
     rig = Rig(runner, rng.choice(["latency", "balanced", "throughput"]), speculate=speculate)
     context = runner.limits.context_length
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(70)] for _ in range(2)]
-    expected, credits, aborted, questions = {}, {}, set(), set()
+    expected, credits, aborted, questions = {}, {}, set(), {}
     faulty = rng.random() < 0.3
 
     for _ in range(40):
@@ -60,10 +79,9 @@ def run_traffic(seed, speculate):
             )
             for sequence in ids if n > 1 else [ids]:
                 expected[sequence], credits[sequence] = output[resumed:], max(0, credit - resumed)
-        elif action < 0.42:
-            inputs = [{"ids": random_prompt(rng, stems, context)} for _ in range(2)]
-            questions.add(question := rig.new_id())
-            rig.send(embeddings=[{"id": question, "inputs": inputs, "pooling": rng.choice([1, 2])}])
+        elif action < 0.45:
+            question = rig.new_id()
+            questions[question] = rng.choice([ask_for_scores, ask_for_embeddings])(rig, rng, stems, question)
         elif action < 0.5 and rig.link.work:
             aborted.add(victim := rng.choice(sorted(rig.link.work)))
             rig.send(abort_ids=[victim])
@@ -86,7 +104,11 @@ def run_traffic(seed, speculate):
     rig.send(credit_ids=list(expected), credits=[1000] * len(expected))
     rig.settle()
     rig.assert_at_rest()
-    assert set(rig.answers) >= questions - aborted
+    for question in questions.keys() - aborted:
+        answer = rig.answers[question]
+        found = [[token.token_id for token in result.tokens] for result in answer.score.results]
+        found += [pytest.approx(vector.values[0], rel=1e-6) for vector in answer.embed.embeddings]
+        assert found == questions[question] or (faulty and answer.failure.reason == "MODEL_FAILED"), seed
     for sequence, output in expected.items():
         ending = rig.endings.get(sequence)
         if isinstance(ending, common_pb2.Failure):

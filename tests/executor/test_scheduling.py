@@ -148,3 +148,44 @@ def test_a_sequence_with_no_credit_gives_up_its_pages_to_others():
     rig.send(credit_ids=[slow], credits=[20])
     rig.settle()
     assert rig.tokens[slow] == expected_output(prompt(40), 20)
+
+
+def test_paused_sequences_take_no_turns_from_those_that_are_read():
+    rig = Rig(ToyRunner(pages=400, rows=64, draws=16), "latency")
+    rig.run([1], 50, n=16, credit=1)
+    live = rig.generate([2], 500)
+    rig.turn(3)
+    for seed in range(40):
+        rig.generate(prompt(40, seed), 1)
+    before = len(rig.tokens[live])
+    rig.turn(40)
+    assert len(rig.tokens[live]) - before == 40
+
+
+def test_decoders_take_turns_when_their_histories_fill_the_step():
+    rig = Rig(ToyRunner(words=100, overlaps=False))
+    ids = [rig.generate(prompt(40, seed), 30, sampling={"presence_penalty": 1}) for seed in range(3)]
+    rig.turn(30)
+    assert min(len(rig.tokens[sequence]) for sequence in ids) > 5
+
+
+def test_a_large_question_lets_later_requests_in():
+    rig = Rig(ToyRunner(rows=8))
+    rig.send(embeddings=[{"id": rig.new_id(), "inputs": [{"ids": prompt(8, seed)} for seed in range(100)]}])
+    rig.turn(5)
+    later = rig.generate([1, 2], 1)
+    rig.turn(6)
+    assert later in rig.endings
+    rig.settle()
+    assert rig.answers[1].embed.usage.prompt_tokens == 800
+
+
+def test_nobody_waits_for_a_prefix_that_a_less_urgent_job_has_promised():
+    rig = Rig(ToyRunner(rows=16))
+    rig.generate([*prompt(64), 1], 1, priority=LOW)
+    rig.turn()
+    urgent = rig.generate([*prompt(64), 2], 1, priority=HIGH)
+    for seed in range(8):
+        rig.generate(prompt(16, seed + 1), 1)
+        rig.turn()
+    assert urgent in rig.endings

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support import faulty_executor
 from tests.support.calls import SECONDS, request
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import write_family
 from tests.support.processes import Service, free_port
-from tests.support.tiny_models import load_reference, reference_logprobs
+from tests.support.tiny_models import load_reference, reference_logprobs, write_model
 from tokenloom.internal.executor_settings import ExecutorSettings
 from tokenloom.internal.startup import StartupError
 from tokenloom_executor.models import load_model
@@ -59,6 +60,17 @@ def test_grouped_heads_under_torchrun(tiny_model):
         (leader,) = [worker for worker in workers if worker.environ()["RANK"] == "0"]
         leader.terminate()
         assert executor.process.wait(SECONDS) == 0, executor.log
+
+
+def test_three_ranks_with_two_steps_in_flight_are_reproducible(tmp_path):
+    model = write_model(
+        tmp_path, hidden_size=96, intermediate_size=96, num_attention_heads=6, num_key_value_heads=3
+    )
+    flags = [*FLAGS, "--tensor-parallel", 3]
+    with Service("executor", model, *flags, program=faulty_executor.PROGRAM) as executor:
+        assert_agrees_with_transformers(model, executor)
+        executor.process.terminate()
+        assert executor.process.wait(SECONDS) == 0
 
 
 def test_a_head_count_that_the_ranks_do_not_divide_is_refused_in_one_line(tiny_model):

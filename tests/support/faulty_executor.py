@@ -10,7 +10,6 @@ import torch
 
 from tokenloom_cli.main import main
 from tokenloom_executor import main as executor
-from tokenloom_executor.assembly import load_runner
 from tokenloom_executor.scheduling.plan import WriteStates
 
 PROGRAM = [sys.executable, __file__]
@@ -18,7 +17,9 @@ GIVES_NAN, RAISES, HANGS, DAWDLES, POISONS, RUNS_OUT = range(309, 315)
 
 
 def faulty_runner(settings):
-    runner = load_runner(settings)
+    runner = executor.load_runner(settings)
+    # As on a GPU.
+    runner.overlaps = True
     submit, recover = runner.submit, runner.recover
 
     def faulty_submit(plan):

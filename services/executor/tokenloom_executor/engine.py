@@ -3,7 +3,7 @@
 import queue
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import structlog
@@ -60,6 +60,9 @@ class Engine:
                 future.set_exception(error)
 
         self.post(run)
+        while not wait([future], IDLE_POLL_SECONDS).done:
+            if self._stopping:
+                raise RequestError("DRAINING", "the executor is stopping")
         return future.result()
 
     def stop(self) -> None:

@@ -16,7 +16,6 @@ from tokenloom_executor.jobs.generation import Generation, Rules
 from tokenloom_executor.jobs.request import Request
 from tokenloom_executor.jobs.scoring import Scoring
 from tokenloom_executor.link import Link
-from tokenloom_executor.scheduling.prefix import PrefixKeys
 from tokenloom_executor.sessions.registry import SessionLimits, Sessions
 from tokenloom_executor.speculation.generation import SpeculativeGeneration
 from tokenloom_executor.speculation.speculator import Speculator
@@ -51,12 +50,12 @@ class Intake:
         for scoring in message.scorings:
             request = self._new_request(link, scoring.request_id, scoring.priority)
             Scoring(request, scoring)
-            self._with_adapter(request, scoring.adapter, partial(self._start, request, scoring.cache_scope))
+            self._with_adapter(request, scoring.adapter, partial(request.start, scoring.cache_scope))
         for embedding in message.embeddings:
             request = self._new_request(link, embedding.request_id, embedding.priority)
             by_default = not embedding.pooling and self._engine.runner.facts.pools_by_mean
             Embedding(request, embedding, by_default or embedding.pooling == inference_pb2.POOLING_MEAN)
-            self._start(request, embedding.cache_scope, b"")
+            request.start(embedding.cache_scope, b"")
         self.sessions.receive(link, message)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
             if isinstance(work := link.work.get(sequence_id), Generation):
@@ -80,7 +79,7 @@ class Intake:
                     choice.constrain(constraint.fork())
                 if not choice.done:
                     choice.finish_if_over()
-            self._start(request, message.cache_scope, adapter_digest)
+            request.start(message.cache_scope, adapter_digest)
 
         def constrain(constraint: "Constraint") -> None:
             self._with_adapter(request, message.adapter, lambda digest: start(digest, constraint))
@@ -118,21 +117,11 @@ class Intake:
 
         def resume() -> None:
             try:
-                (discard if request.closed else then)(future.result())
+                (then if request.jobs else discard)(future.result())
             except RequestError as error:
                 request.fail(error)
 
         future.add_done_callback(lambda _: None if future.cancelled() else self._engine.post(resume))
-
-    def _start(self, request: Request, scope: bytes, adapter_digest: bytes) -> None:
-        keys, previous = PrefixKeys.start(scope, adapter_digest), None
-        for job in [job for job in request.jobs if not job.done]:
-            # Choices and continuations share a prompt, which need only be hashed once.
-            if previous is None or not job.shares_prompt:
-                previous = keys.fork()
-                previous.end(job.tokens, job.prompt_length)
-            job.keys = previous.fork()
-            request.scheduler.add(job)
 
 
 def _trace(request: Request, traceparent: str) -> None:

@@ -32,7 +32,7 @@ WATCH_SECONDS = 0.1
 log = structlog.get_logger()
 
 
-def _load_runner(settings: ExecutorSettings) -> Runner:
+def load_runner(settings: ExecutorSettings) -> Runner:
     # torch takes seconds to import, and a port in use should be reported before that.
     from tokenloom_executor import assembly
     from tokenloom_executor.parallel import ranks
@@ -41,7 +41,7 @@ def _load_runner(settings: ExecutorSettings) -> Runner:
 
 
 def serve(
-    settings: ExecutorSettings, build_runner: Callable[[ExecutorSettings], Runner] = _load_runner
+    settings: ExecutorSettings, build_runner: Callable[[ExecutorSettings], Runner] = load_runner
 ) -> None:
     configure_logs("executor", settings)
     # torchrun starts the same command for every rank.
@@ -81,9 +81,9 @@ def serve(
         watch.until(lambda: not watch.thread.is_alive())
         for link in engine.links:
             link.hang_up()
-        engine.runner.close()
     finally:
         server.stop(grace=0.5).wait()
+    engine.runner.close()
 
 
 class _Watch:

@@ -22,7 +22,7 @@ class CachedJob(Job):
 
     def __init__(self, request: Request, tokens: "array[int]", prompt_length: int, wanted: int) -> None:
         super().__init__(request.priority)
-        request.jobs.append(self)
+        request.jobs[self] = None
         self.request = request
         self.pool = request.scheduler.pool
         self.tokens = tokens
@@ -59,10 +59,10 @@ class CachedJob(Job):
 
     def admit(self, headroom: int) -> Admission:
         pool = self.pool
-        if self.paused or self._awaited in pool.promised:
+        if self.paused or self._should_wait():
             return Admission.NOT_YET
         found, source = self._look_up()
-        if self._awaited in pool.promised:
+        if self._should_wait():
             return Admission.NOT_YET
         total = -(-len(self.tokens) // PAGE_SIZE)
         if total > pool.total - pool.pinned:
@@ -144,7 +144,8 @@ class CachedJob(Job):
         return bool(self.pages)
 
     def evict(self) -> None:
-        self.pool.promised.difference_update(self._promises)
+        for key in self._promises:
+            self.pool.promised.pop(key, None)
         self.pool.release(self.pages if self.source is None else [*self.pages, self.source])
         self.pages, self.source, self._promises = array("i"), None, []
         self.planned = self.written = 0
@@ -158,7 +159,12 @@ class CachedJob(Job):
 
     def close(self) -> None:
         self.evict()
-        self.request.job_closed()
+        self.request.job_closed(self)
+
+    def _should_wait(self) -> bool:
+        """Whether a job that is at least as urgent is about to compute the next page."""
+        level = self.pool.promised.get(self._awaited)
+        return level is not None and level >= self.level
 
     def _end_key(self) -> bytes:
         return self.keys.end(self.tokens, self.prompt_length)
@@ -183,7 +189,7 @@ class CachedJob(Job):
         if self.written < self.prompt_length:
             pages = range(self.written // PAGE_SIZE, self.prompt_length // PAGE_SIZE)
             self._promises = [*(self.keys.page(self.tokens, index) for index in pages), self._end_key()]
-            self.pool.promised.update(self._promises)
+            self.pool.promised.update(dict.fromkeys(self._promises, self.level))
         self._awaited = b""
         if self.cached_tokens is None:
             self.cached_tokens = min(self.written, self.prompt_length)

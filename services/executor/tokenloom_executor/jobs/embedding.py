@@ -13,26 +13,24 @@ from tokenloom_executor.scheduling.step import Step
 
 class Embedding(Question):
     def __init__(self, request: Request, message: executor_pb2.Embedding, by_mean: bool) -> None:
-        super().__init__(request, message.id)
-        self.normalize = message.normalize
-        self.parts = [_Input(self, token_array(tokens.ids), by_mean) for tokens in message.inputs]
+        self.message = message
+        self.by_mean = by_mean
+        super().__init__(request, message.id, len(message.inputs))
 
-    def write(self, answer: executor_pb2.Answer) -> None:
-        for part in self.parts:
-            divisor = (float(np.linalg.norm(part.total)) or 1.0) if self.normalize else part.pooled
-            answer.embed.embeddings.add(values=(part.total / divisor).tolist())
-            answer.embed.usage.prompt_tokens += part.prompt_length
-            answer.embed.usage.cached_tokens += part.cached_tokens or 0
+    def new_part(self, index: int) -> Part:
+        return _Input(self, token_array(self.message.inputs[index].ids))
 
 
 class _Input(Part):
     shares_prompt = False
 
-    def __init__(self, question: Question, tokens: "array[int]", by_mean: bool) -> None:
+    def __init__(self, question: Embedding, tokens: "array[int]") -> None:
         # The cache keeps only a prompt's last state, so a mean runs every row again.
-        self.pooled = len(tokens) if by_mean else 1
+        self.pooled = len(tokens) if question.by_mean else 1
         super().__init__(question, tokens, len(tokens), wanted=len(tokens) - self.pooled)
+        self.normalize = question.message.normalize
         self.total = np.zeros(self.request.scheduler.limits.hidden_size)
+        self.vector = question.answer.embed.embeddings.add()
 
     def output_room(self, step: Step) -> int:
         return step.rows_left if step.words_left >= len(self.pages) else 0
@@ -46,4 +44,9 @@ class _Input(Part):
         if not np.isfinite(self.total).all():
             self.fail_not_finite()
         elif self.wanted == len(self.tokens):
+            divisor = (float(np.linalg.norm(self.total)) or 1.0) if self.normalize else self.pooled
+            self.vector.values.extend((self.total / divisor).tolist())
+            usage = self.question.answer.embed.usage
+            usage.prompt_tokens += self.prompt_length
+            usage.cached_tokens += self.cached_tokens or 0
             self.question.finish(self)

@@ -83,7 +83,7 @@ class Generation(CachedJob):
         return (
             len(rules.early_bias) // 4
             + rules.mask_words
-            + rules.penalized * (self.planned + len(self.tokens))
+            + rules.penalized * max(self.planned + 1, len(self.tokens))
         )
 
     def plan(self, step: Step) -> bool:

@@ -10,6 +10,7 @@ import structlog
 from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import common_pb2
 from tokenloom_executor.link import Link
+from tokenloom_executor.scheduling.prefix import PrefixKeys
 from tokenloom_executor.scheduling.scheduler import Scheduler
 from tokenloom_executor.stats import Stats
 
@@ -30,7 +31,8 @@ class Request:
         self.link = link
         self.id = request_id
         self.priority = priority
-        self.jobs: list[CachedJob] = []
+        # Those that have not closed.
+        self.jobs: dict[CachedJob, None] = {}
         self.adapter_slot = 0
         # What the first job to be admitted found in the cache. The others find what that one computed.
         self.cached_tokens: int | None = None
@@ -38,11 +40,20 @@ class Request:
         self.error: RequestError | None = None
         # Called when the last job has closed.
         self.cleanups: list[Callable[[], object]] = []
-        self._closed_jobs = 0
+        self._keys: PrefixKeys
 
-    @property
-    def closed(self) -> bool:
-        return self._closed_jobs == len(self.jobs)
+    def start(self, scope: bytes, adapter_digest: bytes) -> None:
+        self._keys = PrefixKeys.start(scope, adapter_digest)
+        for job in self.jobs:
+            if not job.done:
+                self.enqueue(job)
+
+    def enqueue(self, job: "CachedJob") -> None:
+        if job.shares_prompt:
+            # Hashes the prompt for the first job, and finds it done for the others.
+            self._keys.end(job.tokens, job.prompt_length)
+        job.keys = self._keys.fork()
+        self.scheduler.add(job)
 
     def fail(self, error: RequestError) -> None:
         self.error = error
@@ -51,9 +62,9 @@ class Request:
                 job.failed(error)
                 self.scheduler.remove(job)
 
-    def job_closed(self) -> None:
-        self._closed_jobs += 1
-        if not self.closed:
+    def job_closed(self, job: "CachedJob") -> None:
+        del self.jobs[job]
+        if self.jobs:
             return
         for cleanup in self.cleanups:
             cleanup()
@@ -64,8 +75,7 @@ class Request:
             cached_tokens=self.cached_tokens or 0,
             **({"reason": self.error.reason} if self.error else {}),
         )
-        # Breaks the cycle, so that a long prompt's memory doesn't wait for the collector.
-        self.jobs, self.cleanups, self._closed_jobs = [], [], 0
+        self.cleanups.clear()
 
 
 def token_array(*parts: Sequence[int]) -> "array[int]":

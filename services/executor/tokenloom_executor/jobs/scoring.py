@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 
 from tokenloom.executor.v1 import executor_pb2
-from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom.v1 import common_pb2
 from tokenloom_executor.jobs.answer import Part, Question
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.scheduling import sampling
@@ -19,18 +19,15 @@ _FORCE = 1e38
 
 class Scoring(Question):
     def __init__(self, request: Request, message: executor_pb2.Scoring) -> None:
-        super().__init__(request, message.id)
-        prompt = token_array(message.prompt)
-        self.parts = [
-            _Continuation(self, prompt, list(continuation.ids), message.top_logprobs)
-            for continuation in message.continuations
-        ]
+        self.message = message
+        self.prompt = token_array(message.prompt)
+        super().__init__(request, message.id, len(message.continuations))
+        self.answer.score.usage.prompt_tokens = len(self.prompt)
 
-    def write(self, answer: executor_pb2.Answer) -> None:
-        answer.score.results.extend(part.result for part in self.parts)
-        answer.score.usage.prompt_tokens = self.parts[0].prompt_length
-        answer.score.usage.completion_tokens = sum(len(part.targets) for part in self.parts)
-        answer.score.usage.cached_tokens = self.request.cached_tokens or 0
+    def new_part(self, index: int) -> Part:
+        targets = list(self.message.continuations[index].ids)
+        self.answer.score.usage.completion_tokens += len(targets)
+        return _Continuation(self, self.prompt, targets, self.message.top_logprobs)
 
 
 class _Continuation(Part):
@@ -42,7 +39,7 @@ class _Continuation(Part):
         self.record = sampling.draw_record(
             common_pb2.Sampling(temperature=0), 0, self.token_count, max(1, self.top)
         )
-        self.result = inference_pb2.ScoreResponse.Result(is_greedy=True)
+        self.result = question.answer.score.results.add(is_greedy=True)
 
     def words_per_output(self) -> int:
         return 2
@@ -68,4 +65,5 @@ class _Continuation(Part):
                 token.top.add(token_id=int(best), logprob=float(logprob))
         if len(self.result.tokens) == len(self.targets):
             self.result.logprob = math.fsum(token.logprob for token in self.result.tokens)
+            self.question.answer.score.usage.cached_tokens = self.request.cached_tokens or 0
             self.question.finish(self)

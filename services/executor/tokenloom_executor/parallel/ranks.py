@@ -1,7 +1,9 @@
 """Starts the ranks, or joins those that torchrun started. Run as a module, it is one follower."""
 
+import atexit
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -39,10 +41,12 @@ def lead(settings: ExecutorSettings) -> ShardRunner:
     if "RANK" in os.environ:
         runner = _join(settings, 0, "env://")
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            rendezvous = (Path(folder) / "ranks").as_uri()
-            _start_followers(settings, rendezvous)
-            runner = _join(settings, 0, rendezvous)
+        # NCCL goes on reading the file, so it stays until the process exits.
+        folder = tempfile.mkdtemp(prefix="tokenloom-ranks-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        rendezvous = (Path(folder) / "ranks").as_uri()
+        _start_followers(settings, rendezvous)
+        runner = _join(settings, 0, rendezvous)
     runner.leading = True
     return runner
 
@@ -53,7 +57,12 @@ def follow(settings: ExecutorSettings, rank: int, rendezvous: str = "env://") ->
     # Rank 0 drains, and needs every rank until it has.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    runner.follow()
+    try:
+        runner.follow()
+    except Exception:
+        log.exception("a step failed", rank=rank)
+        # An orderly exit can hang in NCCL, and the other ranks would not hear of it.
+        os._exit(1)
 
 
 def _check(settings: ExecutorSettings) -> None:
@@ -90,9 +99,14 @@ def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner
     model = _together(
         group, lambda: assembly.load_checked(settings, kernels, Shard(rank, ranks, group.add_up))
     )
-    own_limits = _together(group, lambda: choose_limits(settings, model, kernels))
-    limits = min(group.gather(own_limits), key=lambda each: each.pages)
     group.watch()
+    try:
+        own_limits = choose_limits(settings, model, kernels)
+    except StartupError as error:
+        # Sizing runs a step, in the middle of which the others may be waiting. Only an exit reaches them.
+        log.error(str(error), rank=rank)
+        os._exit(1)
+    limits = min(group.gather(own_limits), key=lambda each: each.pages)
     runner = ShardRunner(model, kernels, limits, group)
     warm_up(runner)
     return runner

@@ -1,5 +1,7 @@
 """A runner on one rank's shard."""
 
+import atexit
+import os
 from dataclasses import replace
 from typing import NoReturn
 
@@ -32,6 +34,10 @@ class ShardRunner(ModelRunner):
 
     def close(self) -> None:
         self._group.dismiss()
+        if self.kernels.device.type == "cuda":
+            # NCCL's own teardown hangs while graphs that hold its operations are alive.
+            atexit._run_exitfuncs()
+            os._exit(0)
 
     def follow(self) -> NoReturn:
         while True:

@@ -84,7 +84,7 @@ class ModelRunner(Runner):
             kernels.replay(size, (self._key, "sample"), work)
             flight.results = self._results.download(len(draws.states) * _RESULT_WORDS)
         if kernels.device.type == "cuda":
-            flight.landed = torch.cuda.Event()  # type: ignore[no-untyped-call]
+            flight.landed = torch.cuda.Event()
             flight.landed.record()
 
     def collect(self) -> Outcome:

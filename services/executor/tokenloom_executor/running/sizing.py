@@ -15,7 +15,8 @@ from tokenloom_executor.scheduling.plan import Limits
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.layout import PAGE_SIZE
 
-DEFAULT_ROWS = {"cpu": 512, "cuda": 8192}
+# By kernel set.
+DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
 # Bounds the memory for logits.
 MAX_DRAWS = 256
 # For sessions' embeddings.
@@ -31,7 +32,7 @@ def choose_limits(
     settings: ExecutorSettings, model: Model, kernels: Kernels, draft: Model | None = None
 ) -> Limits:
     shape, device = model.shape, kernels.device.type
-    rows = settings.max_batch_tokens or DEFAULT_ROWS[device]
+    rows = settings.max_batch_tokens or DEFAULT_ROWS[kernels.name]
     limits = Limits(
         pages=1,
         spare_states=SPARE_STATES,

@@ -25,7 +25,8 @@ def run_dummy_step(runner: ModelRunner, rows: int) -> None:
 
 def warm_up(runner: ModelRunner) -> None:
     """Compiles the kernels, and on CUDA records a graph for each size of decode step, largest first."""
-    largest = min(runner.limits.rows, runner.limits.draws) if runner.overlaps else 1
+    records_graphs = runner.overlaps and runner.kernels.name == "cuda"
+    largest = min(runner.limits.rows, runner.limits.draws) if records_graphs else 1
     sizes = {min(runner.kernels.padded(rows), largest) for rows in range(1, largest + 1)}
     for rows in sorted(sizes, reverse=True):
         run_dummy_step(runner, rows)

@@ -9,8 +9,8 @@ class PagePool:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        # Keys that running jobs are about to publish. Others wait for them instead of repeating the work.
-        self.promised: set[bytes] = set()
+        # Keys that running jobs are about to publish, with each job's level of priority.
+        self.promised: dict[bytes, int] = {}
         # Pages that preemption can't win back, because sessions and snapshots hold them.
         self.pinned = 0
         self._holders = [0] * total
@@ -66,7 +66,7 @@ class PagePool:
 
     def publish(self, key: bytes, page: int) -> None:
         """Offers a held page, whose writes have all retired, to later requests."""
-        self.promised.discard(key)
+        self.promised.pop(key, None)
         if key not in self._page_by_key:
             self._page_by_key[key] = page
             self._keys_by_page.setdefault(page, []).append(key)

@@ -35,6 +35,7 @@ class Scheduler:
         self._prefill_share = PREFILL_SHARES[policy]
         self._next_step = 0
         self._serials = itertools.count()
+        self._short_of_words = False
         self._leaving: list[Job] = []
         # From the last plan: running jobs that lacked a page, and the waiting job that lacked its pages.
         self._starved: list[Job] = []
@@ -43,6 +44,11 @@ class Scheduler:
     @property
     def running(self) -> list[Job]:
         return [*self.steady, *self.filling]
+
+    @property
+    def prefill_rows(self) -> int:
+        """How many may join a step that also decodes."""
+        return max(1, int(self.budget * self._prefill_share))
 
     def add(self, job: Job, admitted: bool = False) -> None:
         """`admitted` is for a job that brings its own pages."""
@@ -100,21 +106,21 @@ class Scheduler:
         self._starved, self._blocked = [], None
         steady = list(self.steady)
         room = min(step.rows_left, step.draws_left)
-        if len(steady) > room:
-            steady.sort(key=lambda job: job.served - job.level * AGEING_STEPS)
         # Decoding goes first, but never shuts new work out altogether.
-        share = (
-            max(1, room * 7 // 8) if len(steady) >= room and (self.waiting or self.filling) else len(steady)
-        )
+        share = max(1, room * 7 // 8) if self.waiting or self.filling else room
+        if len(steady) > share or self._short_of_words:
+            steady = [job for job in steady if not job.paused]
+            steady.sort(key=lambda job: job.served - job.level * AGEING_STEPS)
         self._plan_each(step, steady[:share])
 
-        allowance = max(1, int(self.budget * self._prefill_share)) if step.entries else step.rows_left
+        allowance = self.prefill_rows if step.entries else step.rows_left
         withheld = max(0, step.rows_left - allowance)
         step.rows_left -= withheld
         self._plan_bulk(step)
         step.rows_left += withheld
 
         self._plan_each(step, steady[share:])
+        self._short_of_words = step.words_left < self.limits.words // 2
         return step
 
     def _plan_each(self, step: Step, jobs: list[Job]) -> None:

@@ -7,6 +7,7 @@ import structlog
 
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.scheduling.sampling import attach_bias, with_logprob
+from tokenloom_executor.scheduling.scheduler import Scheduler
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.speculation.generation import SpeculativeGeneration
 from tokenloom_kernels.layout import NO_TOKEN
@@ -43,7 +44,8 @@ class ModelDrafter(Drafter):
     It fills its own slots from the start of each job. A page that jobs share gets the same values from each.
     """
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._runner = runner
 
     def hopeful(self, job: SpeculativeGeneration) -> bool:
@@ -62,11 +64,14 @@ class ModelDrafter(Drafter):
             log.warning("the draft model failed", error=type(error).__name__)
             for job in counts:
                 job.drafts, job.draft_slots = [], 0
+                job.note_round(accepted=0)
 
     def _extend(self, jobs: list[SpeculativeGeneration]) -> list[SpeculativeGeneration]:
         """Drafts one more token for each job that has caught up, and returns those worth going on with."""
         limits = self._runner.limits
-        step, drawing = Step(0, limits, limits.rows), []
+        # Catching up is prefill, which others who decode must wait for.
+        rows_allowed = min(limits.rows, self._scheduler.prefill_rows + 2 * len(jobs))
+        step, drawing = Step(0, limits, rows_allowed), []
         for job in jobs:
             start, known = job.draft_slots, len(job.tokens)
             wanted = [*job.tokens[start : start + step.rows_left], *job.drafts[max(0, start - known) :]]

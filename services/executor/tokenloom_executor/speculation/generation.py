@@ -108,6 +108,9 @@ class SpeculativeGeneration(Generation):
         self.draft_slots = min(self.draft_slots, self.written)
         self.request.stats.drafted_tokens += drafted
         self.request.stats.accepted_tokens += accepted
+        self.note_round(accepted)
+
+    def note_round(self, accepted: int) -> None:
         self._misses = 0 if accepted else self._misses + 1
         self._rest_until = len(self.tokens) + min((1 << min(self._misses, 7)) - 2, MAX_REST_TOKENS)
 
