@@ -84,7 +84,21 @@ def test_requests_that_ran_ahead_of_a_failure_are_taken_back(rig, session):
     assert session.refusal(free=pages(5)).reason == "HANDLE"
 
 
-def test_a_lost_step_is_run_again_although_the_next_rolled_back_over_its_context(rig, session):
+def test_pipelined_passes_whose_steps_are_lost_are_run_again_one_step_apart(rig, session):
+    numbers = [session.send(forward=forward(None if end > 20 else PROMPT, end)) for end in range(20, 24)]
+    rig.turn()
+    rig.runner.faults["collect"].append(MemoryError())
+    rig.turn()
+    # The retry cut the budget, which would keep the two passes apart by itself.
+    rig.scheduler.budget = 32
+    rig.settle()
+    assert tokens_of(session, numbers) == toy_generate(PROMPT, 4)
+
+
+@pytest.mark.parametrize("spare", [True, False])
+def test_a_lost_step_is_run_again_although_the_next_rolled_back_over_its_context(rig, session, spare):
+    while rig.pool.available and not spare:
+        rig.pool.take()
     session.call(forward=forward(PROMPT[:-1], sample=None))
     number = session.send(forward=forward(PROMPT[-1:], 20))
     session.send(forward=forward([5], 3))

@@ -15,6 +15,8 @@ from tokenloom.v1 import common_pb2, session_pb2
 UNKNOWN = -1
 # How many passes `generate` keeps on the server. Two may be on the device, and the rest cover a round trip.
 PASSES_AHEAD = 4
+# Passes cost every hop less when sent together. A stop wastes them, so bursts grow with the output.
+MAX_BURST = 16
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -72,7 +74,8 @@ class Context:
         start, first_draw = len(self), self.draws
         replies = deque([self.ask(_draw(sampling, first_draw))])
         for done in range(max_tokens):
-            for index in range(done + len(replies), min(done + PASSES_AHEAD, max_tokens)):
+            ahead = PASSES_AHEAD + min(done // 4, MAX_BURST) if len(replies) < PASSES_AHEAD else 0
+            for index in range(done + len(replies), min(done + ahead, max_tokens)):
                 outputs = [_draw(sampling, first_draw + index)]
                 replies.append(self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs))
             sample = self._accept(replies.popleft())
