@@ -3,10 +3,12 @@
     echo "Maria Lopez ordered 3 lamps, to be sent to Madrid." | python examples/extract.py
 
 Needs pydantic. The schema is enforced while the model writes, so a finished answer always parses.
+A line that fails gets {"error": ...} in its place, and the rest go on.
 """
 
 import argparse
 import asyncio
+import json
 import sys
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -36,19 +38,24 @@ INSTRUCTIONS = [
 ]
 
 
-async def extract(client: tokenloom.AsyncClient, message: str) -> Order:
+async def extract(client: tokenloom.AsyncClient, message: str) -> str:
     chat = [*INSTRUCTIONS, {"role": "user", "content": message}]
-    answer = await client.generate(chat, json_schema=Order, temperature=0)
-    return Order.model_validate_json(answer.text)
+    try:
+        [choice] = (await client.generate(chat, json_schema=Order, temperature=0)).choices
+    except tokenloom.TokenloomError as error:
+        return json.dumps({"error": str(error)})
+    if choice.finish_reason is not tokenloom.FinishReason.STOP:
+        return json.dumps({"error": "the message left no room for the whole answer"})
+    return Order.model_validate_json(choice.text).model_dump_json()
 
 
 async def serve(address: str) -> None:
     """Requests run side by side, so that the server can batch them, and are answered in order."""
-    pending: asyncio.Queue[asyncio.Task[Order] | None] = asyncio.Queue(CONCURRENCY)
+    pending: asyncio.Queue[asyncio.Task[str] | None] = asyncio.Queue(CONCURRENCY)
 
     async def write() -> None:
         while task := await pending.get():
-            print((await task).model_dump_json(), flush=True)
+            print(await task, flush=True)
 
     async with tokenloom.AsyncClient(address) as client, asyncio.TaskGroup() as group:
         group.create_task(write())

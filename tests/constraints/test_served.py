@@ -103,6 +103,14 @@ def test_a_favoured_stop_id_waits_for_the_end_of_the_json(client):
     check(choice.text, record(a=WORD))
 
 
+def test_a_stop_string_waits_until_the_text_before_it_satisfies_the_constraint(client):
+    choice = both_ways(client, ASK, json_schema=record(a=WORD, b=WORD), stop=[",", "}"])
+    assert (choice.finish_reason, choice.stop_string) == ("stop", "")
+    check(choice.text, record(a=WORD, b=WORD))
+    choice = both_ways(client, ASK, regex="a,b(,c)*", stop=[","], logit_bias={2: -100})
+    assert (choice.text, choice.finish_reason, choice.stop_string) == ("a,b", "stop", ",")
+
+
 @pytest.mark.parametrize("options", [{"min_tokens": 50}, {"ignore_eos": True}])
 @pytest.mark.parametrize("value", ["done", ""])
 def test_a_completed_constraint_ends_the_choice_whatever_else_is_set(client, options, value):
@@ -132,8 +140,14 @@ def run_example(name, address, *arguments, source=None):
 
 
 def test_the_extraction_example_writes_one_record_for_each_line(smol_stack):
-    lines = "Maria Lopez ordered 3 lamps, to be sent to Madrid.\nPlease ship 12 chairs to Tom Reed in Oslo.\n"
-    first, second = map(json.loads, run_example("extract.py", smol_stack.address, source=lines).splitlines())
+    lines = [
+        "Maria Lopez ordered 3 lamps, to be sent to Madrid.",
+        "Far too long. " * 3000,
+        "Please ship 12 chairs to Tom Reed in Oslo.",
+    ]
+    output = run_example("extract.py", smol_stack.address, source="\n".join(lines))
+    first, failed, second = map(json.loads, output.splitlines())
+    assert "tokens" in failed["error"]
     assert (first["quantity"], first["city"]) == (3, "Madrid")
     assert (second["quantity"], second["city"]) == (12, "Oslo")
 
