@@ -1,6 +1,7 @@
 """Real executors, stopped in the middle of a stream."""
 
 import contextlib
+import re
 import signal
 
 import grpc
@@ -24,13 +25,16 @@ LONG = request(
     logprobs=20,
     request_id="long",
 )
+# Its grammar counts, so an executor that took it up at any other place would write something else.
+PATTERN = "<([a-e][0-9]){400}>"
+CONSTRAINED = request("the quick brown fox", 900, 7, n=2, logprobs=20, constraint={"regex": PATTERN})
 
 
 @contextlib.contextmanager
-def paused_stream(service):
+def paused_stream(service, message=LONG):
     """Gives a function that reads the stream to its end."""
     with grpc.insecure_channel(service.address, SMALL_WINDOW) as channel:
-        stream = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(LONG, timeout=200)
+        stream = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(message, timeout=200)
         first = next(stream)
 
         def finish():
@@ -103,6 +107,24 @@ def test_a_stream_goes_on_from_another_executor_when_its_own_freezes(service, ex
     assert "resubmitting" in service.log
     wait_for_ready(service, 2)
     wait_until(lambda: not any(stats.held_pages for stats in all_stats(service)))
+
+
+def test_each_choice_keeps_its_place_in_a_constraint_when_its_executor_is_killed(service, executors):
+    undisturbed = service.inference.Generate(CONSTRAINED)
+    wait_until(lambda: not any(stats.held_pages for stats in all_stats(service)))
+    moves = service.log.count("resubmitting")
+    with paused_stream(service, CONSTRAINED) as finish:
+        killed = holder(service, executors)
+        killed.process.kill()
+        killed.process.wait()
+        executors.remove(killed)
+        executors.start(killed.port)
+        whole, reason = finish()
+    wait_for_ready(service, 2)
+    assert service.log.count("resubmitting") > moves
+    assert_same(whole, reason, undisturbed)
+    for choice in whole.choices:
+        assert choice.finish_reason == pb.FINISH_REASON_STOP and re.fullmatch(PATTERN, choice.text)
 
 
 def test_a_dead_frontends_work_is_dropped_and_anothers_is_not(model, service, executors, undisturbed):
