@@ -32,7 +32,7 @@ def enforceable(schema: Any) -> Any:
             "minProperties can ask for only one key beyond the required ones, as keys may repeat"
         )
     narrowed = {keyword: _enforceable_value(keyword, value) for keyword, value in schema.items()}
-    for exclusive, inclusive in _INCLUSIVE.items():
+    for exclusive, inclusive in _INCLUSIVE.items() if schema.get("type") != "integer" else ():
         # Draft 4 and OpenAPI 3.0 mark an inclusive keyword as exclusive.
         bound = narrowed.get(inclusive if narrowed.get(exclusive) is True else exclusive)
         sign = _SIGN_OF_BOUND[exclusive]
