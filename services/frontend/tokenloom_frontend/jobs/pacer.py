@@ -1,6 +1,6 @@
 """Decides when streams write, so that a busy frontend sends fewer, longer messages.
 
-A message costs some thirty times what one more token in it does. Writing to every stream after every
+A message costs far more than one more token in it does. Writing to every stream after every
 step would leave no time to read the next step, and the backlog would grow where it can't be joined.
 """
 
