@@ -1,57 +1,28 @@
 """Perplexity and executor memory for each weight format, beside llama.cpp on the same file and windows.
 
-python benchmarks/perplexity.py TEXT MODEL-F16.gguf --llama-bin DIR [--checkpoint NAME]
+python -m benchmarks.perplexity TEXT --llama-bin DIR
 """
 
 import argparse
-import contextlib
 import math
 import re
-import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 import tokenloom
+from benchmarks.cpu.engines import make_gguf
+from benchmarks.cpu.rounds import LARGE, SMALL
+from tests.support.processes import stack
 
 WINDOW = 512
 KV_PAGES = 64
 
 
-@contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[tuple[tokenloom.Client, psutil.Process]]:
-    """A client of a fresh service, and its executor's process."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tokenloom_cli", "up", "--model", model, "--port", str(port)]
-    command += ["--kv-pages", str(KV_PAGES), "--log-level", "error", *flags]
-    with subprocess.Popen(command, stdout=sys.stderr) as up, tokenloom.Client(f"127.0.0.1:{port}") as client:
-        try:
-            while not is_ready(client):
-                if up.poll() is not None:
-                    sys.exit(f"{model} didn't start")
-            yield (
-                client,
-                next(child for child in psutil.Process(up.pid).children() if "executor" in child.cmdline()),
-            )
-        finally:
-            up.terminate()
-
-
-def is_ready(client: tokenloom.Client) -> bool:
-    with contextlib.suppress(tokenloom.TokenloomError):
-        client.wait_until_ready(timeout=1)
-        return True
-    return False
-
-
 def measure(text: str, windows: int, model: str, *flags: str) -> tuple[float, float]:
     """Perplexity, and the executor's peak resident megabytes."""
-    with serving(model, *flags) as (client, executor):
+    with stack(model, "--kv-pages", KV_PAGES, *flags) as service, tokenloom.Client(service.address) as client:
         # Like llama-perplexity: every window starts with BOS, if the tokenizer adds one, and only the
         # tokens after its middle are scored.
         tokens, bos = client.tokenize(text), client.tokenize("")
@@ -60,25 +31,17 @@ def measure(text: str, windows: int, model: str, *flags: str) -> tuple[float, fl
             window = [*bos, *tokens[start + len(bos) : start + WINDOW]]
             (score,) = client.score(window[: WINDOW // 2 + 1], [window[WINDOW // 2 + 1 :]]).results
             logprobs += [token.logprob for token in score.tokens]
-        (peak_kb,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{executor.pid}/status").read_text())
-    return math.exp(-sum(logprobs) / len(logprobs)), int(peak_kb) * 1024 / 1e6
-
-
-def run(*command: object) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout + done.stderr
+        return math.exp(-sum(logprobs) / len(logprobs)), service.peak_memory()["executor"] / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path, help=f"UTF-8, of at least {2 * WINDOW} tokens")
-    parser.add_argument("gguf", type=Path, help="an F16 file, from which the others are made")
     parser.add_argument(
         "--llama-bin", type=Path, required=True, help="holds llama-perplexity and llama-quantize"
     )
-    parser.add_argument("--checkpoint", help="the same model in safetensors, to try --quantize on")
+    parser.add_argument("--model", choices=[SMALL, LARGE], default=SMALL)
+    parser.add_argument("--quantize", nargs="*", default=["none", "q8_0", "q4_0"], help="from safetensors")
     parser.add_argument("--types", nargs="+", default=["F16", "Q8_0", "Q5_0", "Q4_K_M", "Q4_0"])
     parser.add_argument("--windows", type=int, default=8, help=f"the most windows of {WINDOW} tokens")
     options = parser.parse_args()
@@ -88,18 +51,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (clean := Path(scratch) / "text.txt").write_text(text, encoding="utf-8")
         for kind in options.types:
-            path = options.gguf if kind == "F16" else Path(scratch) / "quantized.gguf"
-            if kind != "F16":
-                run(options.llama_bin / "llama-quantize", options.gguf, path, kind)
+            path = make_gguf(options.model, kind, options.llama_bin, Path(scratch))
             flags = ["-m", path, "-f", clean, "-c", WINDOW, "--chunks", options.windows, "--no-escape"]
-            (theirs,) = re.findall(
-                r"Final estimate: PPL = (\S+)", run(options.llama_bin / "llama-perplexity", *flags)
+            log = subprocess.run(
+                list(map(str, [options.llama_bin / "llama-perplexity", *flags])),
+                capture_output=True,
+                text=True,
+                errors="replace",
             )
+            found = re.search(r"Final estimate: PPL = (\S+)", log.stdout + log.stderr)
+            if found is None:
+                sys.exit(f"llama-perplexity failed:\n{log.stderr[-2000:]}")
             ours, peak = measure(text, options.windows, str(path))
             size = path.stat().st_size / 1e6
-            print(f"| GGUF {kind} | {size:.0f} | {ours:.3f} | {float(theirs):.3f} | {peak:.0f} |", flush=True)
-    for format in ["none", "q8_0", "q4_0"] if options.checkpoint else []:
-        ours, peak = measure(text, options.windows, options.checkpoint, "--quantize", format)
+            print(
+                f"| GGUF {kind} | {size:.0f} | {ours:.3f} | {float(found[1]):.3f} | {peak:.0f} |", flush=True
+            )
+    for format in options.quantize:
+        ours, peak = measure(text, options.windows, options.model, "--quantize", format)
         print(f"| safetensors, `--quantize {format}` | | {ours:.3f} | | {peak:.0f} |", flush=True)
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the tests of the other languages' examples and of the deployment files need.
+# Installs what the tests of the other languages' examples, of the deployment files and of GGUF need.
 # For Debian 12, as root, with Node.js and micromamba present. Without them, those tests are skipped.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -15,5 +15,6 @@ if ! dpkg --status "${debian[@]}" >/dev/null 2>&1; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${debian[@]}"
 fi
-[ -x .tools/bin/grpcurl ] ||
-  micromamba create --yes --quiet --prefix "$PWD/.tools" --channel conda-forge docker-compose grpcurl kustomize
+[ -x .tools/bin/llama-quantize ] ||
+  micromamba create --yes --quiet --prefix "$PWD/.tools" --channel conda-forge \
+    docker-compose grpcurl kustomize 'llama.cpp=*=cpu*'

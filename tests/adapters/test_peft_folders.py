@@ -61,6 +61,29 @@ def test_an_adapter_fits_the_gguf_of_its_model(shelf_for, tiny_model, tmp_path):
     assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
 
 
+@pytest.mark.parametrize("config", [{"bias": "all"}, {"bias": "lora_only"}, {"init_lora_weights": "mica"}])
+def test_a_setting_that_leaves_a_plain_adapter_is_served(config, shelf):
+    expected = expected_logprobs(load_adapted(shelf.model, shelf.write("a", **config)))
+    assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
+
+
+def test_trained_biases_are_refused(shelf_for, tmp_path):
+    shelf = shelf_for(write_family(tmp_path / "model", "qwen2"))
+    for bias in ("all", "lora_only"):
+        shelf.write(bias, bias=bias)
+        assert_refused(shelf, bias, ".bias'")
+
+
+def test_a_config_from_early_peft_gives_the_same_adapter(shelf):
+    path = shelf.write("a", target_modules=["q_proj", "v_proj"]) / "adapter_config.json"
+    current = shelf.lease("a")
+    early = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj"]}
+    path.write_text(
+        json.dumps(early | {"enable_lora": None, "merge_weights": False, "modules_to_save": None})
+    )
+    assert shelf.lease("a").digest == current.digest
+
+
 def test_a_config_saved_on_windows_gives_the_same_adapter(shelf):
     path = shelf.write("a") / "adapter_config.json"
     clean = shelf.lease("a")

@@ -3,11 +3,12 @@
 import json
 import math
 
+import huggingface_hub
 import pytest
 import torch
 
 from tests.support.direct_model import DirectModel
-from tests.support.families import edited
+from tests.support.families import edited, modules_json
 from tests.support.processes import START_SECONDS, Service
 from tests.support.tiny_models import load_reference
 from tokenloom.internal.startup import StartupError
@@ -36,6 +37,7 @@ def assert_refused(folder, *words):
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
         ("llama", {"num_key_value_heads": 3}, "doesn't divide"),
         ("llama", {"rms_norm_eps": math.nan}, "rms_norm_eps must be"),
+        ("qwen2", {"is_causal": False}, "is_causal"),
         ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
         ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "long_factor must be"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
@@ -137,3 +139,31 @@ def test_broken_json_is_named(family_folder, tmp_path):
     folder = edited(family_folder("llama"), tmp_path / "m")
     (folder / "config.json").write_text('{"model_type": "llama",')
     assert_refused(folder, "config.json", "isn't valid JSON")
+
+
+@pytest.mark.parametrize(
+    ("mode", "last_module", "cause"),
+    [
+        ("cls_token", "Normalize", "'cls_token' isn't supported"),
+        ("mean_sqrt_len_tokens", "Normalize", "'mean_sqrt_len' isn't supported"),
+        ("mean_tokens", "Dense", "modules.json: the module 'Dense'"),
+    ],
+)
+def test_an_embedding_that_would_come_out_wrong_is_refused(mode, last_module, cause, family_folder, tmp_path):
+    folder = edited(family_folder("qwen2"), tmp_path / "m")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+    (folder / "modules.json").write_text(modules_json(last_module))
+    assert_refused(folder, cause)
+
+
+def test_weights_that_cannot_be_fetched_are_not_said_to_be_absent(family_folder, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--some--model", "a" * 40
+    folder = edited(family_folder("llama"), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert torch.equal(DirectModel("some/model").logprobs(), DirectModel(folder).logprobs())
+    (folder / "model.safetensors").unlink()
+    assert_refused("some/model", "model.safetensors", "the hub is out of reach")

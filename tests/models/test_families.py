@@ -7,7 +7,17 @@ import torch
 from transformers import AutoConfig, AutoModel, Gemma3ForConditionalGeneration
 
 from tests.support.direct_model import PROMPT, TOLERANCE, DirectModel, expected_logprobs, gap
-from tests.support.families import FEATURES, LINEAR, LLAMA3, LONGROPE, TRAINED, YARN, edited, write_family
+from tests.support.families import (
+    FEATURES,
+    LINEAR,
+    LLAMA3,
+    LONGROPE,
+    TRAINED,
+    YARN,
+    edited,
+    modules_json,
+    write_family,
+)
 from tests.support.tiny_models import load_reference
 
 # Both sides are float32 here.
@@ -143,6 +153,12 @@ def test_yarn_added_to_a_config_lengthens_the_context(family_folder, tmp_path):
     assert gap_to_transformers(folder) < EXACT
 
 
+def test_scaling_added_in_the_older_spelling_keeps_the_newer_spellings_base(family_folder, tmp_path):
+    folder, unscaled = family_folder("qwen2"), {"rope_type": "default", "rope_theta": 1000.0}
+    mixed = edited(folder, tmp_path / "mixed", rope_parameters=unscaled, rope_scaling=YARN)
+    assert torch.equal(DirectModel(mixed).logprobs(), DirectModel(folder).logprobs())
+
+
 def test_longrope_follows_the_served_context_and_not_the_prompt(family_folder):
     folder, short = family_folder("phi3"), PROMPT[:50]
     assert gap_to_transformers(folder, short, context_limit=64) < EXACT
@@ -201,6 +217,7 @@ def test_an_embedding_model_loads_with_its_pooling(pooling, by_mean, family_fold
     AutoModel.from_pretrained(family_folder("qwen2")).save_pretrained(tmp_path)
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    (tmp_path / "modules.json").write_text(modules_json("Normalize"))
     direct = DirectModel(tmp_path)
     assert direct.model.pools_by_mean is by_mean
     assert torch.equal(direct.logprobs(), DirectModel(family_folder("qwen2")).logprobs())

@@ -10,16 +10,10 @@ from gguf import GGMLQuantizationType as GgmlType
 
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import FEATURES, write_family
-from tests.support.gguf_weights import as_type, write_gguf
+from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
 from tests.support.tiny_models import load_reference
 from tokenloom.internal.gguf_file import read_gguf
 from tokenloom.internal.startup import StartupError
-
-# What GGUF has no key for is set to what llama.cpp assumes.
-EXPRESSIBLE = {
-    "qwen2": {"use_sliding_window": False},
-    "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
-}
 
 
 @pytest.mark.parametrize("family", FEATURES)

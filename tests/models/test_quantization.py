@@ -1,7 +1,6 @@
 """Quantized files, --quantize and --random-weights."""
 
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -13,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.gguf_weights import as_type, write_gguf
 from tests.support.tiny_models import load_reference, write_model
+from tests.support.tools import output_of, tool
 from tokenloom.internal.executor_settings import ExecutorSettings
 from tokenloom.internal.startup import StartupError
 from tokenloom_executor.models import checkpoint_dtype
@@ -100,10 +100,9 @@ def test_other_types_are_held_as_the_nearest_q8_0(name, wide, tmp_path):
     assert gap(direct.logprobs(), expected) < 1e-3
 
 
-@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama-quantize on the PATH")
 def test_a_q4_k_m_file_from_llama_cpp_loads(wide, tmp_path):
     source, path = write_gguf(wide, tmp_path / "f32.gguf"), tmp_path / "q4_k_m.gguf"
-    subprocess.run(["llama-quantize", source, path, "Q4_K_M"], check=True, capture_output=True)
+    output_of(tool("llama-quantize"), source, path, "Q4_K_M")
     assert {GgmlType.Q4_K, GgmlType.Q6_K} <= {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
     expected = expected_logprobs(rounded_to_q8_0(dequantized_by_transformers(path), lambda _: True))
     assert gap(DirectModel(path).logprobs(), expected) < 1e-3
@@ -139,3 +138,9 @@ def test_random_weights_need_only_a_config_and_repeat(family, family_folder, tmp
 def test_the_checkpoints_type_is_known_without_its_weights(dtype, tmp_path):
     (write_model(tmp_path, dtype=dtype) / "model.safetensors").unlink()
     assert checkpoint_dtype(ExecutorSettings(model=str(tmp_path))) is dtype
+
+
+def test_gemma_never_asks_for_float16_which_its_activations_overflow(tmp_path):
+    folder = write_model(tmp_path / "twin", "gemma3_text", torch.float16)
+    for model in (folder, write_gguf(folder, tmp_path / "model.gguf", as_type(GgmlType.F16))):
+        assert checkpoint_dtype(ExecutorSettings(model=str(model))) is torch.bfloat16

@@ -65,3 +65,9 @@ def edited(source, folder, drop=(), tensors=None, **config):
         weights = tensors(load_file(source / "model.safetensors"))
         save_file({k: v.clone() for k, v in weights.items()}, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def modules_json(last):
+    """As sentence-transformers saves it."""
+    kinds = ("Transformer", "Pooling", last)
+    return json.dumps([{"idx": i, "type": f"sentence_transformers.models.{k}"} for i, k in enumerate(kinds)])

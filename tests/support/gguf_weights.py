@@ -10,6 +10,11 @@ from gguf import GGMLQuantizationType as GgmlType
 
 from tests.support.tiny_models import SPECIAL_TOKENS, load_reference
 
+# What GGUF has no key for is set to what llama.cpp assumes.
+EXPRESSIBLE = {
+    "qwen2": {"use_sliding_window": False},
+    "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
+}
 # Written out, so that the product's own lookup of names is put to the test.
 NAMES = {
     "model.embed_tokens": "token_embd",

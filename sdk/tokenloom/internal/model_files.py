@@ -4,13 +4,15 @@ import hashlib
 import json
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from tokenloom.internal.gguf_file import GgufFile, read_gguf
 from tokenloom.internal.startup import StartupError
+
+_Json = TypeVar("_Json", dict[str, Any], list[Any])
 
 
 class ModelFiles:
@@ -20,6 +22,7 @@ class ModelFiles:
         self.name = name
         # A GGUF file is a whole model: `find` looks at nothing beside it.
         self.gguf: GgufFile | None = None
+        self._offline = False
         try:
             path = Path(name).expanduser()
             self._folder = path if name and path.is_dir() else None
@@ -45,8 +48,12 @@ class ModelFiles:
     def require(self, filename: str) -> Path:
         path = self.find(filename)
         if path is None:
-            raise StartupError(f"model {self.name!r} has no {filename}")
+            raise self.lacks(filename)
         return path
+
+    def lacks(self, what: str, advice: str = "") -> StartupError:
+        cause = " in the cache, and the hub is out of reach" if self._offline else advice
+        return StartupError(f"model {self.name!r} has no {what}{cause}")
 
     def read_text(self, filename: str) -> str | None:
         """Without any byte-order mark, and with Unix line ends."""
@@ -57,6 +64,9 @@ class ModelFiles:
             raise StartupError(f"{path} can't be read as UTF-8 text: {error}") from error
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        return self.read_json_as(dict, filename)
+
+    def read_json_as(self, kind: type[_Json], filename: str) -> _Json | None:
         path = self.find(filename)
         if path is None:
             return None
@@ -65,8 +75,8 @@ class ModelFiles:
             value = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise StartupError(f"{path} isn't valid JSON: {error}") from error
-        if not isinstance(value, dict):
-            raise StartupError(f"{path} must hold a JSON object")
+        if not isinstance(value, kind):
+            raise StartupError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
         return value
 
     def config_digest(self) -> bytes:
@@ -90,6 +100,7 @@ class ModelFiles:
             # Offline, a file missing from a cached model is taken to be one that the model lacks.
             known = isinstance(huggingface_hub.try_to_load_from_cache(self.name, "config.json"), str)
             if status == HTTPStatus.NOT_FOUND or (status is None and known):
+                self._offline = status is None
                 return None
             raise StartupError(
                 f"{unknown}: it isn't cached, and the hub refused or is out of reach"

@@ -24,7 +24,7 @@ _UNSUPPORTED = (
     "alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config"
 )
 # The others change the base model's weights as well.
-_PLAIN_INITIALIZATIONS = ("gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS = ("gaussian", "eva", "orthogonal", "mica")
 _TENSOR_NAME = re.compile(r"(.+)\.lora_[AB]\.weight")
 
 
@@ -68,7 +68,7 @@ def read_lora(folder: Path, sites: Mapping[str, Site], max_elements: int) -> Lor
 
 def _check_settings(config: Config) -> None:
     config.choice("peft_type", ["LORA"])
-    config.choice("bias", ["none"], "none")
+    # `bias` trains nothing in most families. Where it does, the biases are in the file, and refused there.
     config.refuse(*_UNSUPPORTED.split())
     if isinstance(config.values.get("init_lora_weights"), str):
         config.choice("init_lora_weights", _PLAIN_INITIALIZATIONS)

@@ -90,9 +90,7 @@ class SafetensorsCheckpoint(Checkpoint):
 def _find_shards(files: ModelFiles) -> list[Path]:
     index = files.read_json(_INDEX)
     if index is None:
-        raise StartupError(
-            f"model {files.name!r} has no {_WHOLE} or {_INDEX}; pickled weights are never loaded"
-        )
+        raise files.lacks(f"{_WHOLE} or {_INDEX}", "; pickled weights are never loaded")
     weight_map = index.get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and re.fullmatch(r"\w[\w .+-]*", name) for name in names):

@@ -18,16 +18,16 @@ from tokenloom_executor.models.decoder import Decoder
 from tokenloom_executor.models.families import FAMILIES
 from tokenloom_executor.models.interface import Model
 from tokenloom_executor.models.packing import Packer, vocabulary_tables
+from tokenloom_executor.models.pooling import pools_by_mean
 from tokenloom_executor.models.progress import loading_progress
 from tokenloom_executor.models.sharding import Shard, ShardedCheckpoint
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_POOLING_FILE = "1_Pooling/config.json"
 
 
 def checkpoint_dtype(settings: ExecutorSettings) -> torch.dtype:
-    """The float type that the config names, else float32. Reads no weights."""
+    """The float type that the config calls for, else float32. Reads no weights."""
     return _dtype(_read_config(ModelFiles(settings.model)))
 
 
@@ -38,8 +38,10 @@ def load_model(
     config = _read_config(files)
     architecture = config.choice("model_type", FAMILIES)
     config.refuse("quantization_config", "use_bidirectional_attention")
+    if not config.flag("is_causal", True):
+        raise config.error("is_causal", "is false, and bidirectional attention isn't supported")
     blueprint = FAMILIES[architecture](config, context_limit)
-    pools_by_mean = _pools_by_mean(files, config)
+    by_mean = pools_by_mean(files, config)
 
     checkpoint: Checkpoint
     if settings.random_weights:
@@ -74,7 +76,7 @@ def load_model(
         ctypes.CDLL(None).malloc_trim(0)
     model.architecture = architecture
     model.config_digest = files.config_digest()
-    model.pools_by_mean = pools_by_mean
+    model.pools_by_mean = by_mean
     return model
 
 
@@ -85,12 +87,7 @@ def _read_config(files: ModelFiles) -> Config:
 
 
 def _dtype(config: Config) -> torch.dtype:
+    if str(config.values.get("model_type")).startswith("gemma3"):
+        # Its activations overflow float16, whatever type the weights were saved in.
+        return torch.bfloat16
     return _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), torch.float32)
-
-
-def _pools_by_mean(files: ModelFiles, config: Config) -> bool:
-    """sentence-transformers saves either the mode's name or a flag for each mode."""
-    if saved := files.read_json(_POOLING_FILE):
-        flags = [key.split("_")[2] for key, on in saved.items() if key.startswith("pooling_mode_") and on]
-        config = Config(str(files.require(_POOLING_FILE)), {"pooling_mode": "+".join(flags) or None, **saved})
-    return config.choice("pooling_mode", ("mean", "last", "lasttoken"), "last") == "mean"

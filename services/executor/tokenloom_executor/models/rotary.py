@@ -32,7 +32,9 @@ class Rotary:
 def rope_settings(config: Config) -> Config:
     """One section, whether they were saved as `rope_scaling` and top-level keys or as `rope_parameters`."""
     section = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
-    outer, length = config.values, config.integer("max_position_embeddings", least=2)
+    length = config.integer("max_position_embeddings", least=2)
+    # Model cards say to add `rope_scaling`, also to a config that keeps its base in `rope_parameters`.
+    outer = {**config.values, **config.section("rope_parameters").values}
     section = section.with_defaults(
         rope_type=section.values.get("type"),
         rope_theta=outer.get("rope_theta"),
@@ -41,7 +43,7 @@ def rope_settings(config: Config) -> Config:
         original_max_position_embeddings=length,
     )
     if config.has(key := "original_max_position_embeddings"):
-        return section.with_values(**{key: outer[key]})
+        return section.with_values(**{key: config.values[key]})
     return section
 
 
