@@ -19,7 +19,8 @@ LINES = '"a\u2028b"\n{"prompt": [1, 2], "id": 7}\n\n{"messages": [{"role": "user
 @pytest.fixture
 def served(fake):
     fake.script["Generate"] = pb.GenerateResponse(model="fake")
-    fake.script["ListModels"] = pb.ListModelsResponse(models=[pb.Model(name="fake", vocab_size=100)])
+    model = pb.Model(name="fake", vocab_size=100, context_length=128)
+    fake.script["ListModels"] = pb.ListModelsResponse(models=[model])
     fake.script["GenerateStream"] = ANSWER
     return fake
 
@@ -80,12 +81,40 @@ def test_a_bad_prompt_is_refused_by_its_line(run, served, tmp_path, line):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--rate nan", "--concurrency 0", "--concurrency 1 --rate 1", "--shared-prefix 65", "--plot x.txt"],
+    [
+        "--rate nan",
+        "--concurrency 0",
+        "--concurrency 1 --rate 1",
+        "--shared-prefix 65",
+        "--plot x.txt",
+        "--requests 3 --concurrency 4",
+    ],
 )
 def test_bad_flags_are_refused_before_any_request(run, served, flags):
     result = run("bench", served, *flags.split())
     assert (result.exit_code, served.requests) == (2, [])
     assert flags.split()[0] in result.stderr
+
+
+def test_a_short_file_still_fills_every_stream(run, served, tmp_path):
+    meeting = threading.Barrier(5, timeout=30)
+
+    def answer(_):
+        meeting.wait()
+        return ANSWER
+
+    served.script["GenerateStream"] = answer
+    (path := tmp_path / "p.jsonl").write_text('"one"\n"two"\n')
+    result = run("bench", served, "--prompts", path, "--concurrency", 5, "--json", "-")
+    assert json.loads(result.stdout)[0]["completed"] == 10
+    assert len({(sent.prompt.text, sent.cache_salt) for sent in served.requests[-10:]}) == 10
+
+
+def test_answers_that_the_context_would_cut_short_are_refused(run, served):
+    assert run("bench", served, "--concurrency", 1, "--output-tokens", 64).exit_code == 0
+    result = run("bench", served, "--concurrency", 1, "--output-tokens", 65)
+    assert result.exit_code == 2
+    assert "context of 128" in result.stderr
 
 
 def test_failed_requests_are_counted_and_fail_the_command(run, served):

@@ -21,7 +21,8 @@ def bench(
     concurrency: Annotated[str | None, Option(help="Streams at once, as in 1,4,16. Default: 1,4,16.")] = None,
     rate: Annotated[str | None, Option(help="Or Poisson arrivals a second, as in 0.5,1,2.")] = None,
     requests: Annotated[
-        int | None, Option(help="For each load. Default: 2 a stream, 20 s of arrivals, or the file.", min=1)
+        int | None,
+        Option(help="For each load. Default: 2 a stream or 20 s of arrivals, and the whole file.", min=1),
     ] = None,
     prompt_tokens: Annotated[int | None, Option(help="A random prompt's length. Default: 64.", min=1)] = None,
     shared_prefix: Annotated[int, Option(help="How many of those tokens prompts share.", min=0)] = 0,
@@ -50,6 +51,8 @@ def bench(
 
     kind, levels = _levels(concurrency, rate)
     _check_outputs(json_file, plot)
+    if requests and not rate and requests < max(levels):
+        raise BadParameter(f"--requests {requests} can't fill {max(levels)} streams: lower --concurrency.")
     if prompts and (prompt_tokens or shared_prefix):
         raise BadParameter("--prompt-tokens and --shared-prefix are for random prompts, not for --prompts.")
     length = prompt_tokens or 64
@@ -65,13 +68,23 @@ def bench(
     with connect(remote) as client:
         # Warms the service up, and lets it refuse a wrong model's name.
         name = client.generate([0], model=model, max_tokens=2, timeout=300).model
-        vocab_size = next(served.vocab_size for served in client.list_models() if served.name == name)
+        served = next(each for each in client.list_models() if each.name == name)
+        # Answers cut short by the context would pass for the load that was asked for.
+        if not lines and length + output_tokens > served.context_length:
+            raise BadParameter(
+                f"--prompt-tokens and --output-tokens exceed the model's context of {served.context_length}."
+            )
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
             for level in levels:
                 usual = max(8, math.ceil(level * (20 if rate else 2)))
-                count = requests or (len(lines) if lines else usual)
+                count = requests or max(usual, len(lines or ()))
                 pool = lines or random_prompts(
-                    count, length, vocab_size, prefix_length=shared_prefix, prefixes=prefixes, seed=seed
+                    count,
+                    length,
+                    served.vocab_size,
+                    prefix_length=shared_prefix,
+                    prefixes=prefixes,
+                    seed=seed,
                 )
                 # No load, and no second pass over the file, may find an earlier one's pages in the cache.
                 salt = uuid.uuid4().hex
