@@ -63,9 +63,9 @@ def _converse(client: "tokenloom.Client", opening: Messages, options: "tokenloom
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401
 
-    # Fails now, not after the first message has been typed.
-    served = [model.name for model in client.list_models(timeout=10)]
-    name = printable(options["model"] or ", ".join(served))
+    # A wrong model, or one with no chat template, fails now and not after each message has been typed.
+    client.tokenize([*opening, {"role": "user", "content": "Hello"}], model=options["model"], timeout=10)
+    name = printable(options["model"] or ", ".join(model.name for model in client.list_models(timeout=10)))
     print(f"Talking to {name}. Ctrl-C stops an answer, /new starts over, Ctrl-D leaves.")
     messages = opening
     while True:

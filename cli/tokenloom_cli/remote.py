@@ -15,6 +15,8 @@ from tokenloom_cli import flags
 
 # Control characters but tab and newline, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# HOST:PORT, or one of gRPC's own targets. It would take a URL for a host name, and a lone host for port 443.
+_ADDRESS = re.compile(r"(dns|unix|ipv4|ipv6):.+|[^/\s]+:\d{1,5}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +41,8 @@ with_remote_flags = flags.with_flags(dataclasses.fields(Remote))
 def connect(values: Mapping[str, Any], timeout: float | None = None) -> Iterator["tokenloom.Client"]:
     """A failed call ends the command with one line."""
     remote = Remote(**values)
+    if not _ADDRESS.fullmatch(remote.address):
+        raise typer.BadParameter(f"--address must be HOST:PORT, not {remote.address!r}.")
     try:
         client = tokenloom.Client(**remote.client_arguments(), timeout=timeout)
     except (OSError, ValueError) as error:

@@ -72,6 +72,25 @@ def test_a_missing_service_is_one_line(run, command):
     assert line.startswith(f"error: no service answers at {address}")
 
 
+@pytest.mark.parametrize("form", ["http://{}", "{}/", "{} "])
+def test_an_address_that_is_not_host_and_port_is_refused(run, fake, form):
+    result = run("health", form.format(fake.address))
+    assert result.exit_code == 2
+    assert "--address must be HOST:PORT" in result.stderr
+
+
+def test_a_conversation_with_a_wrong_model_ends_before_any_typing(tiny_stack):
+    keyboard, terminal = pty.openpty()
+    command = [*TOKENLOOM, "chat", "--address", tiny_stack.address, "--model", "other"]
+    try:
+        chat = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=60)
+    finally:
+        os.close(keyboard)
+        os.close(terminal)
+    assert (chat.returncode, chat.stdout) == (1, "")
+    assert chat.stderr.startswith("error: MODEL: ")
+
+
 def test_health_exits_by_the_status(run, fake):
     assert run("health", fake).exit_code == 0
     fake.health.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
