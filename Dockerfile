@@ -32,6 +32,8 @@ CMD ["executor", "--host=0.0.0.0"]
 
 FROM base AS executor-cuda
 RUN pip install --constraint constraints.txt --group executor --group cuda
+# What NVIDIA's base images set. Some clusters mount the driver there, and leave the loader's cache alone.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 USER 10001
 EXPOSE 50052

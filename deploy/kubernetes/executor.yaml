@@ -39,8 +39,11 @@ spec:
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: cache, mountPath: /cache}
+            - {name: shm, mountPath: /dev/shm}
       volumes:
         - {name: cache, emptyDir: {}}
+        # With --tensor-parallel, NCCL needs more than a container's default of 64 MB.
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
 ---
 # Headless: its name resolves to every ready executor, and each frontend links to them all.
 apiVersion: v1

@@ -50,15 +50,27 @@ def test_an_image_holds_all_that_its_service_imports(name, folders):
     owners = importlib.metadata.packages_distributions()
     held = {module for module, names in owners.items() if installed & set(map(canonicalize_name, names))}
     imported = set()
-    for path in (path for folder in [*folders, "sdk/tokenloom"] for path in (ROOT / folder).rglob("*.py")):
+    for path in (
+        path for folder in [*folders, "sdk/tokenloom", "cli"] for path in (ROOT / folder).rglob("*.py")
+    ):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     outside = {module for module in imported - sys.stdlib_module_names if not module.startswith("tokenloom")}
-    assert outside - held <= ({"cupy"} if name == "executor" else set())
+    optional = {"matplotlib", "cupy", "uvloop"} if name == "executor" else {"matplotlib"}
+    assert outside - held <= optional
     assert ("torch" in installed) == (name == "executor")
+
+
+def test_an_image_is_built_from_all_that_the_wheel_needs():
+    admitted = {line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line.startswith("!")}
+    project, setuptools = PROJECT["project"], PROJECT["tool"]["setuptools"]
+    needed = ["pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]]
+    needed += setuptools["package-dir"].values()
+    needed += [path for paths in setuptools["data-files"].values() for path in paths]
+    assert {path.split("/")[0] for path in needed} == admitted
 
 
 @pytest.fixture(scope="module")
