@@ -1,12 +1,13 @@
 import math
 
 import pytest
+from google.protobuf.wrappers_pb2 import BytesValue
 
-from tests.support.calls import error_info, refusal, request
+from tests.support.calls import error_info, read_all, refusal, request
 from tests.support.processes import wait_until
 from tests.support.scripted_executor import HOLD, MAX_TOP_LOGPROBS, drawn
 from tests.support.tiny_models import VOCAB_SIZE
-from tokenloom.v1 import common_pb2
+from tokenloom.v1 import admin_pb2, common_pb2, session_pb2
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_frontend.rpc import limits
 
@@ -43,6 +44,7 @@ BAD_GENERATIONS = [
     ("logprobs", request(logprobs=MAX_TOP_LOGPROBS + 1)),
     ("priority", request(priority=9)),
     ("request_id", request(request_id="x" * 100_000)),
+    ("cache_salt", request(cache_salt="s" * 257)),
     ("prompt", request("")),
     ("prompt", request([])),
     ("prompt", request([4, VOCAB_SIZE])),
@@ -56,6 +58,8 @@ BAD_OTHERS = [
     ("Score", "continuations[0]", pb.ScoreRequest(prompt=TEXT, continuations=[{"chat": {}}])),
     ("Score", "prompt", pb.ScoreRequest(prompt=ids(), continuations=[TEXT])),
     ("Score", "top_logprobs", pb.ScoreRequest(prompt=TEXT, continuations=[TEXT], top_logprobs=21)),
+    ("Score", "cache_salt", pb.ScoreRequest(prompt=TEXT, continuations=[TEXT], cache_salt="s" * 257)),
+    ("Embed", "cache_salt", pb.EmbedRequest(inputs=[TEXT], cache_salt="s" * 257)),
     ("Embed", "inputs", pb.EmbedRequest()),
     ("Embed", "inputs[1]", pb.EmbedRequest(inputs=[TEXT, ids(VOCAB_SIZE)])),
     ("Embed", "pooling", pb.EmbedRequest(inputs=[TEXT], pooling=7)),
@@ -79,6 +83,31 @@ def test_a_bad_field_is_named_reaches_no_executor_and_harms_no_other_request(ser
     assert len(executor.generations) + len(executor.questions) == sent
     executor.scripts.clear()
     assert bystander.result().choices[0].token_ids == drawn(1, 0, 8)
+
+
+def test_bytes_that_are_no_request_are_a_bad_field(service):
+    cut_short, not_utf8 = b"\x0a\x05ab", b"\x0a\x01\xff"
+    for module in (admin_pb2, pb, session_pb2):
+        (described,) = module.DESCRIPTOR.services_by_name.values()
+        for method in described.methods:
+            call = service.channel.stream_stream(f"/{described.full_name}/{method.name}")
+            assert read_all(call(iter([cut_short]), timeout=30)) == ([], "BAD_FIELD"), method.name
+    outcome, error = refusal(service.channel.unary_unary("/tokenloom.v1.InferenceService/Generate"), not_utf8)
+    assert outcome == ("INVALID_ARGUMENT", "BAD_FIELD") and "UTF-8" in error.details()
+
+
+def test_deeply_nested_unknown_fields_do_not_break_the_link(service, executor):
+    generate = service.channel.unary_unary("/tokenloom.v1.InferenceService/Generate")
+    session = service.channel.stream_stream("/tokenloom.v1.SessionService/Open")
+    links_lost = service.log.count("no link")
+    for depth in range(94, 100):
+        groups = b"\xa3\x06" * depth + b"\xa4\x06" * depth
+        # A BytesValue's tag takes one byte, and gives way to that of `sampling`.
+        sampling = b"\x1a" + BytesValue(value=groups).SerializeToString()[1:]
+        assert generate(request().SerializeToString() + sampling, timeout=30)
+        opening = session_pb2.OpenRequest(id=1, resume_queue={}).SerializeToString()
+        assert len(list(session(iter([opening + groups]), timeout=30))) == 1
+    assert service.log.count("no link") == links_lost
 
 
 def test_the_ends_of_each_range_are_accepted(service):

@@ -1,3 +1,4 @@
+import queue
 import signal
 import socket
 
@@ -8,7 +9,7 @@ from tests.support.calls import SMALL_WINDOW, join, read_all, refusal, request
 from tests.support.processes import free_port, wait_until
 from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn, frontend
 from tokenloom.v1 import inference_pb2 as pb
-from tokenloom.v1 import inference_pb2_grpc
+from tokenloom.v1 import inference_pb2_grpc, session_pb2_grpc
 
 
 def failure_line(service):
@@ -48,8 +49,7 @@ def test_a_port_in_use_stops_the_second_frontend(service, executor, tiny_model):
 def test_a_frontend_that_cannot_work_stops_with_one_line(executor, tiny_model, tmp_path):
     assert "HOST:PORT" in failure_line(frontend(tiny_model, ["127.0.0.1"]))
     assert "tokenizer" in failure_line(frontend(tmp_path, [executor]))
-    with ScriptedExecutor() as other:
-        other.refusal = grpc.StatusCode.FAILED_PRECONDITION, "it serves another model"
+    with ScriptedExecutor(refusal=(grpc.StatusCode.FAILED_PRECONDITION, "it serves another model")) as other:
         assert "it serves another model" in failure_line(frontend(tiny_model, [other]))
 
 
@@ -72,16 +72,23 @@ def test_a_signal_lets_open_streams_finish_and_exits_cleanly(executor, tiny_mode
         assert "Traceback" not in service.log and "stopped" in service.log.splitlines()[-1]
 
 
-def test_a_stream_that_outlasts_the_drain_gets_what_it_had(executor, tiny_model):
+def test_calls_that_outlast_the_drain_get_what_they_had_and_the_reason(executor, tiny_model):
     executor.scripts["stuck"] = [[50, HOLD]]
     with frontend(tiny_model, [executor], "--drain-seconds", 0.1) as service:
-        stream = service.wait_ready().inference.GenerateStream(request(request_id="stuck"))
+        # Like a call whose prompt is still being read, it has no work on an executor.
+        unsent = queue.SimpleQueue()
+        silent = session_pb2_grpc.SessionServiceStub(service.wait_ready().channel).Open(
+            iter(unsent.get, None)
+        )
+        stream = service.inference.GenerateStream(request(request_id="stuck"))
         first = next(stream)
         service.process.terminate()
         messages, reason = read_all(stream, [first])
         (choice,) = join(messages).choices
         assert (reason, choice.token_ids, choice.finish_reason) == ("DRAINING", [50], pb.FINISH_REASON_ERROR)
-        assert service.process.wait(30) == 0
+        assert read_all(silent) == ([], "DRAINING")
+        unsent.put(None)
+        assert service.process.wait(30) == 0 and "Traceback" not in service.log
 
 
 def test_a_client_may_ping_often_during_a_silent_call(service, executor):
@@ -103,6 +110,10 @@ def test_a_reader_that_stops_pauses_only_itself_and_is_then_ended(tiny_model):
         frontend(tiny_model, [executor], *flags) as service,
         grpc.insecure_channel(service.wait_ready().address, SMALL_WINDOW) as channel,
     ):
+        # Only a stream's memory is bounded, whatever its length.
+        outcome, error = refusal(service.inference.Generate, request(max_tokens=None, logprobs=20))
+        assert outcome[1] == "BAD_FIELD" and "use GenerateStream" in error.details()
+
         stalled = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(
             request(max_tokens=None, logprobs=20)
         )

@@ -1,13 +1,15 @@
 import contextlib
 import os
 import shutil
+import subprocess
 
+import grpc
 import pytest
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.calls import all_stats, join, read_all, refusal, request
-from tests.support.processes import wait_until
+from tests.support.processes import free_port, wait_until
 from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn, frontend
 from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError
@@ -143,8 +145,6 @@ def test_admin_calls_reach_every_executor(trio):
     service, executors = trio
     admin, derive = service.admin, admin_pb2.DeriveAdapterRequest(base="a", name="b", seeds=[1], weights=[1])
     admin.ClearPrefixCache(admin_pb2.ClearPrefixCacheRequest())
-    for executor in executors[1:]:
-        executor.admin_error = RequestError("ADAPTER", "it exists", StatusCode.ALREADY_EXISTS)
     admin.DeriveAdapter(derive)
     for executor in executors[:2]:
         executor.admin_error = RequestError("SESSION", "no such session")
@@ -156,6 +156,9 @@ def test_admin_calls_reach_every_executor(trio):
 
     executors[2].admin_error = executors[0].admin_error
     assert refusal(admin.CloseSession, close)[0] == ("NOT_FOUND", "SESSION")
+    executors[0].admin_error = executors[1].admin_error = None
+    executors[2].admin_error = RequestError("ADAPTER", "it holds other weights", StatusCode.ALREADY_EXISTS)
+    assert refusal(admin.DeriveAdapter, derive)[0] == ("ALREADY_EXISTS", "ADAPTER")
     derive.weights.append(1)
     assert refusal(admin.DeriveAdapter, derive)[0] == ("INVALID_ARGUMENT", "BAD_FIELD")
 
@@ -195,6 +198,17 @@ def test_models_are_chosen_by_name(tiny_model, tmp_path):
         assert service.health() == "SERVING" and service.inference.Generate(request(model=str(tiny_model)))
 
 
+def test_a_refusal_for_one_model_does_not_stop_a_frontend_that_serves_another(executor, tiny_model, tmp_path):
+    other, port = shutil.copytree(tiny_model, tmp_path / "other"), free_port()
+    with frontend(tiny_model, [executor, f"{other}=127.0.0.1:{port}"]) as service:
+        service.wait_ready()
+        with ScriptedExecutor(port=port, refusal=(StatusCode.FAILED_PRECONDITION, "it is the wrong one")):
+            wait_until(lambda: "it is the wrong one" in service.log)
+            with pytest.raises(subprocess.TimeoutExpired):
+                service.process.wait(2)
+            assert service.inference.Generate(request(model=str(tiny_model))).choices
+
+
 def test_a_name_is_followed_as_its_addresses_change(tiny_model, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NAME_SERVER)
     addresses = tmp_path / "addresses"
@@ -215,7 +229,15 @@ def test_a_name_is_followed_as_its_addresses_change(tiny_model, tmp_path):
         addresses.write_text("127.0.0.2")
         wait_until(lambda: ready_addresses(service) == {new.address})
         service.inference.Generate(request())
+        old.obeying.clear()
+        order = service.admin.ClearPrefixCache.future(admin_pb2.ClearPrefixCacheRequest(), timeout=30)
+        wait_until(lambda: old.orders)
         old.scripts.clear()
         assert call.result().choices and (len(old.generations), len(new.generations)) == (1, 1)
+        # The order is all that the old one has left, and it outlasts the next lookups.
+        with pytest.raises(grpc.FutureTimeoutError):
+            order.result(2.5)
+        old.obeying.set()
+        assert order.code() == StatusCode.OK
         wait_until(lambda: len(all_stats(service)) == 1)
         assert "Traceback" not in service.log

@@ -3,13 +3,16 @@ import re
 import urllib.request
 from pathlib import Path
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.calls import bearer, refusal, request
 from tests.support.processes import wait_until
+from tokenloom.v1 import inference_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
 ADA = bearer("ada-token")
+SECRET = {"text": "a secret"}
 
 
 def scrape(guarded):
@@ -60,12 +63,19 @@ def test_the_dashboard_and_the_docs_name_exactly_the_metrics_that_exist(guarded)
     }
 
 
-def test_one_trace_runs_from_the_caller_through_both_services(guarded):
-    trace_id, caller_span = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
+@pytest.mark.parametrize(
+    ("method", "work", "asked"),
+    [
+        ("Generate", "generate", request("a secret", request_id="traced")),
+        ("Score", "score", pb.ScoreRequest(prompt=SECRET, continuations=[SECRET], request_id="traced")),
+        ("Embed", "embed", pb.EmbedRequest(inputs=[SECRET], request_id="traced")),
+    ],
+    ids=["generate", "score", "embed"],
+)
+def test_one_trace_runs_from_the_caller_through_both_services(guarded, method, work, asked):
+    trace_id, caller_span = work.encode().hex().zfill(32), "00f067aa0ba902b7"
     metadata = [*ADA, ("traceparent", f"00-{trace_id}-{caller_span}-01")]
-    list(
-        guarded.frontend.inference.GenerateStream(request("a secret", request_id="traced"), metadata=metadata)
-    )
+    getattr(guarded.frontend.inference, method)(asked, metadata=metadata)
 
     def both_spans():
         spans = {service: span for service, span in guarded.spans if span.trace_id.hex() == trace_id}
@@ -73,7 +83,7 @@ def test_one_trace_runs_from_the_caller_through_both_services(guarded):
 
     spans = wait_until(both_spans)
     outer, inner = spans["tokenloom-frontend"], spans["tokenloom-executor"]
-    assert (outer.name, outer.parent_span_id.hex()) == ("GenerateStream", caller_span)
-    assert inner.parent_span_id == outer.span_id
+    assert (outer.name, outer.parent_span_id.hex()) == (method, caller_span)
+    assert (inner.name, inner.parent_span_id) == (f"executor.{work}", outer.span_id)
     assert b"traced" in outer.SerializeToString()
     assert b"secret" not in outer.SerializeToString() + inner.SerializeToString()

@@ -45,7 +45,9 @@ class Running:
 class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
     """`scripts[request_id]` lists each choice's tokens, HOLDs and RequestErrors. Remove it to go on."""
 
-    def __init__(self, host="127.0.0.1", port=0, context_length=512, hidden_size=64, step_seconds=0.001):
+    def __init__(
+        self, host="127.0.0.1", port=0, context_length=512, hidden_size=64, step_seconds=0.001, refusal=None
+    ):
         self.scripts, self.generations, self.questions, self.orders, self.session_requests = (
             {},
             [],
@@ -54,7 +56,9 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
             [],
         )
         self.stats = link.GetStatsResponse(stats={"ready": True, "total_pages": 64})
-        self.refusal = self.admin_error = None
+        self.refusal, self.admin_error = refusal, None
+        self.obeying = threading.Event()
+        self.obeying.set()
         self.answering = True
         self._model = pb.Model(
             context_length=context_length,
@@ -122,6 +126,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
 
     def Administer(self, request, context):
         self.orders.append(request)
+        self.obeying.wait(30)
         if self.admin_error:
             context.abort_with_status(self.admin_error.to_status())
         return link.AdministerResponse()

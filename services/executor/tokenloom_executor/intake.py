@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tokenloom_executor.adapters import Lease
     from tokenloom_executor.constraints import Constraint
 
+Work = executor_pb2.Generation | executor_pb2.Scoring | executor_pb2.Embedding
+
 
 class Intake:
     def __init__(
@@ -48,11 +50,11 @@ class Intake:
         for generation in message.generations:
             self._generate(link, generation)
         for scoring in message.scorings:
-            request = self._new_request(link, scoring.request_id, scoring.priority)
+            request = self._new_request(link, scoring, "executor.score")
             Scoring(request, scoring)
             self._with_adapter(request, scoring.adapter, partial(request.start, scoring.cache_scope))
         for embedding in message.embeddings:
-            request = self._new_request(link, embedding.request_id, embedding.priority)
+            request = self._new_request(link, embedding, "executor.embed")
             by_default = not embedding.pooling and self._engine.runner.facts.pools_by_mean
             Embedding(request, embedding, by_default or embedding.pooling == inference_pb2.POOLING_MEAN)
             request.start(embedding.cache_scope, b"")
@@ -64,14 +66,15 @@ class Intake:
             if (work := link.work.get(work_id)) is not None:
                 work.abort()
 
-    def _new_request(self, link: Link, request_id: str, priority: common_pb2.Priority) -> Request:
-        return Request(self._engine.scheduler, self._engine.stats, link, request_id, priority)
+    def _new_request(self, link: Link, work: Work, span: str) -> Request:
+        request = Request(self._engine.scheduler, self._engine.stats, link, work.request_id, work.priority)
+        request.cleanups.append(partial(_trace, request, work.traceparent, span))
+        return request
 
     def _generate(self, link: Link, message: executor_pb2.Generation) -> None:
-        request = self._new_request(link, message.request_id, message.priority)
+        request = self._new_request(link, message, "executor.generate")
         rules = Rules(message, link.hello)
         choices = [self._new_generation(request, rules, sequence) for sequence in message.sequences]
-        request.cleanups.append(partial(_trace, request, message.traceparent))
 
         def start(adapter_digest: bytes, constraint: "Constraint | None" = None) -> None:
             for choice in choices:
@@ -124,7 +127,7 @@ class Intake:
         future.add_done_callback(lambda _: None if future.cancelled() else self._engine.post(resume))
 
 
-def _trace(request: Request, traceparent: str) -> None:
+def _trace(request: Request, traceparent: str, span: str) -> None:
     attributes: Attributes = {"request_id": request.id, "cached_tokens": request.cached_tokens or 0}
     failure = request.error.reason if request.error else ""
-    record_span(traceparent, "executor.generate", request.arrived, time.monotonic(), attributes, failure)
+    record_span(traceparent, span, request.arrived, time.monotonic(), attributes, failure)

@@ -17,6 +17,8 @@ from tokenloom_frontend.executors.routing import PrefixRouter, Router
 from tokenloom_frontend.text import load_text
 from tokenloom_frontend.text.interface import TextModel
 
+_REFUSAL_CHECK_SECONDS = 0.5
+
 
 class ServedModel:
     """Its properties raise NOT_READY until they are known."""
@@ -100,6 +102,13 @@ class Catalog:
         if not name:
             raise bad_field("model", f"must be set, to one of {served}")
         raise RequestError("MODEL", f"model {name[:256]!r} isn't served here, only {served}", field="model")
+
+    async def watch_start(self) -> None:
+        """Until some model is served, a refusal stops the process. After that it would cut callers off."""
+        while all(model.pool.welcome is None for model in self):
+            for model in self:
+                model.pool.check_refusals()
+            await asyncio.sleep(_REFUSAL_CHECK_SECONDS)
 
     async def stats(self) -> list[executor_pb2.GetStatsResponse]:
         by_model = await asyncio.gather(*(model.stats() for model in self))

@@ -17,10 +17,11 @@ from tokenloom.internal.startup import StartupError
 from tokenloom.internal.tls import executor_credentials
 from tokenloom.internal.tracing import configure_tracing
 from tokenloom.internal.transport import MAX_MESSAGE_BYTES, listen, server_options
-from tokenloom.v1 import admin_pb2_grpc, inference_pb2_grpc, session_pb2_grpc
+from tokenloom.v1 import admin_pb2, inference_pb2, session_pb2
 from tokenloom_frontend.catalog import Catalog
 from tokenloom_frontend.metrics import Metrics
 from tokenloom_frontend.rpc.admin import AdminService
+from tokenloom_frontend.rpc.decoding import add_service
 from tokenloom_frontend.rpc.gate import Gate
 from tokenloom_frontend.rpc.inference import InferenceService
 from tokenloom_frontend.rpc.sessions import SessionService
@@ -61,9 +62,14 @@ async def _serve(settings: FrontendSettings) -> None:
     await health.update()
 
     server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES))
-    inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceService(catalog, gate), server)
-    session_pb2_grpc.add_SessionServiceServicer_to_server(SessionService(catalog, gate), server)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(catalog, gate), server)
+    for module, servicer in [
+        (inference_pb2, InferenceService),
+        (session_pb2, SessionService),
+        (admin_pb2, AdminService),
+    ]:
+        add_service(
+            server, module.DESCRIPTOR.services_by_name[servicer.__name__], servicer(catalog, gate), gate
+        )
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(gate), server)
     address = listen(server, settings, has_tokens=settings.auth_file is not None)
@@ -78,7 +84,8 @@ async def _serve(settings: FrontendSettings) -> None:
             metrics.serve(settings.host, settings.metrics_port)
         log.info("listening", address=address)
         async with asyncio.TaskGroup() as tasks:
-            duties = [health.follow(changed), gate.watch_readers(), *(model.run() for model in catalog)]
+            duties = [health.follow(changed), gate.watch_readers(), catalog.watch_start()]
+            duties += [model.run() for model in catalog]
             running = [tasks.create_task(duty) for duty in duties]
             await stop.wait()
             gate.draining = True

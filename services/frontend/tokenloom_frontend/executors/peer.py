@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import grpc
 
@@ -58,6 +58,8 @@ class Peer:
         self.address = address
         # False once its name no longer leads to it. It then only finishes the work that it has.
         self.listed = True
+        # For stats and orders. Closing the channel would cancel the tasks that wait for them.
+        self.open_calls = 0
         self._channels = [dialer.dial(address, name) for _ in range(2)]
         self.tokens = Link(self._channels[0], address, dialer.tokens_hello, on_change)
         self.bulk = Link(self._channels[1], address, dialer.bulk_hello, on_change)
@@ -88,7 +90,7 @@ class Peer:
         """Empty, but for the address, if the executor doesn't answer."""
         answer = executor_pb2.GetStatsResponse()
         if self.bulk.welcome is not None:
-            with contextlib.suppress(grpc.RpcError):
+            with self._calling(), contextlib.suppress(grpc.RpcError):
                 answer = await self._stub.GetStats(executor_pb2.GetStatsRequest(), timeout=_STATS_SECONDS)
         answer.stats.address = self.address
         answer.stats.ready &= self.ready
@@ -96,7 +98,16 @@ class Peer:
 
     async def administer(self, request: executor_pb2.AdministerRequest) -> None:
         try:
-            await self._stub.Administer(request)
+            with self._calling():
+                await self._stub.Administer(request)
         except grpc.aio.AioRpcError as error:
             lost = RequestError("EXECUTOR_LOST", f"executor {self.address} failed: {error.details()}")
             raise RequestError.from_trailers(error.code(), error.trailing_metadata()) or lost from error
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        self.open_calls += 1
+        try:
+            yield
+        finally:
+            self.open_calls -= 1

@@ -34,7 +34,7 @@ class Pool:
         return self.router.choose(peers, scope, prompt) if peers else None
 
     async def run(self, dialer: Dialer) -> None:
-        """Follows the names. Raises StartupError if every executor refuses this frontend from the start."""
+        """Follows the names."""
         running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             for target in self._addresses:
@@ -59,16 +59,16 @@ class Pool:
             listed = {address for addresses in self._addresses.values() for address in addresses}
             for address, peer in list(self.peers.items()):
                 peer.listed = address in listed
-                if not peer.listed and not peer.load:
+                if not (peer.listed or peer.load or peer.open_calls):
                     running.pop(address).cancel()
                     self.router.forget(self.peers.pop(address))
             self._update()
-            self._check_refusals()
             await asyncio.sleep(_LOOKUP_SECONDS)
 
-    def _check_refusals(self) -> None:
+    def check_refusals(self) -> None:
+        """Raises StartupError if every executor refuses this frontend."""
         peers = list(self.peers.values())
-        if self.welcome is None and peers and all(peer.tokens.refusal for peer in peers):
+        if peers and all(peer.tokens.refusal for peer in peers):
             raise StartupError(f"executor {peers[0].address} doesn't fit: {peers[0].tokens.refusal}")
 
     def _update(self) -> None:

@@ -60,11 +60,10 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
             _check_derivation(request)
             request.ClearField("model")
             order = executor_pb2.AdministerRequest(derive_adapter=request)
+            # One goes first, so that a taken name or a bad base stops the order before it spreads.
             await first.administer(order)
-            for error in await _tell(others, order):
-                # Executors may share their adapter directory, and then the first has written for all.
-                if error.code != StatusCode.ALREADY_EXISTS:
-                    raise error
+            if errors := await _tell(others, order):
+                raise errors[0]
             return pb.DeriveAdapterResponse()
 
 

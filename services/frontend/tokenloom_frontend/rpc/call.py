@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from tokenloom.internal.failures import RequestError
+from tokenloom.internal.field_checks import check_name
 from tokenloom.v1 import inference_pb2
 from tokenloom_frontend.metrics import Metrics
 
@@ -29,24 +30,28 @@ class Call:
         self.failure = ""
         # Ends the call's work early, so that its handler delivers what it has and then the error.
         self.on_interrupt: Callable[[RequestError], None] | None = None
+        self.interruption: RequestError | None = None
         # When the write now waiting for the client began.
         self.writing_since: float | None = None
         self._context = context
+        self._handler = asyncio.current_task()
 
     def cache_scope(self, salt: str) -> bytes:
+        check_name(salt, "cache_salt")
         return hashlib.sha256(json.dumps([self.tenant, salt]).encode()).digest()
 
     def interrupt(self, error: RequestError) -> None:
-        self.failure = error.reason
+        self.interruption = error
         if self.on_interrupt is not None:
             self.on_interrupt(error)
+        elif self._handler is not None:
+            # It has no work on an executor, and so nothing to deliver. The gate sends the error.
+            self._handler.cancel()
 
     async def read(self) -> Any:
-        """The client's next message, or None after its last."""
+        """The client's next message, or None after its last. Raises RequestError for a damaged one."""
         try:
             message = await self._context.read()
-        except DecodeError as error:
-            raise RequestError("BAD_FIELD", "a request isn't a valid message of its type") from error
         except grpc.aio.BaseError:
             return None
         return message if isinstance(message, Message) else None

@@ -57,8 +57,11 @@ class Gate:
             error = raised.to_status()
             call.failure = raised.reason
         except asyncio.CancelledError:
-            call.failure = call.failure or "CANCELLED"
-            raise
+            if call.interruption is None:
+                call.failure = "CANCELLED"
+                raise
+            error = call.interruption.to_status()
+            call.failure = call.interruption.reason
         except Exception:
             log.exception("a call failed", method=method, request_id=call.request_id)
             call.failure = "FRONTEND_FAILED"

@@ -89,6 +89,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
         work, assemblers = await self._workers.admit(
             request, lambda: requests.generation(request, model, call)
         )
+        if pacer is None:
+            limits.check_answer_size(work, len(assemblers), model.info)
         return Generation(model, call, work, assemblers, pacer)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError, bad_field
 from tokenloom.internal.field_checks import check_ids
 from tokenloom.v1 import inference_pb2
@@ -12,7 +13,7 @@ MAX_NOISE_SEEDS = 65536
 # Of Embed's inputs and Score's continuations, and of their tokens together.
 MAX_INPUTS = 2048
 MAX_INPUT_TOKENS = 1 << 20
-# In one answer to Score, alternatives included.
+# In one answer to Score or Generate, alternatives included.
 MAX_SCORED_ENTRIES = 1 << 22
 
 
@@ -23,6 +24,18 @@ def check_fits(count: int, limit: int, model: inference_pb2.Model, field: str) -
         )
         raise RequestError(
             "CONTEXT_OVERFLOW", message, field=field, tokens=count, context_length=model.context_length
+        )
+
+
+def check_answer_size(work: executor_pb2.Generation, choices: int, model: inference_pb2.Model) -> None:
+    """For Generate, which holds all of its answer until the end."""
+    tokens = min(work.max_tokens or model.context_length, model.context_length - len(work.prompt))
+    entries = choices * tokens * (work.logprobs + 1)
+    if work.HasField("logprobs") and entries > MAX_SCORED_ENTRIES:
+        raise bad_field(
+            "logprobs",
+            f"could put {entries} log-probabilities in one answer, and the limit is {MAX_SCORED_ENTRIES}: "
+            "lower stopping.max_tokens, or use GenerateStream",
         )
 
 

@@ -73,6 +73,7 @@ def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call)
         adapter=request.adapter if request.adapter.name else None,
         priority=request.priority,
         cache_scope=call.cache_scope(request.cache_salt),
+        traceparent=call.traceparent,
     )
     room, total = info.context_length - len(work.prompt), 0
     max_total = min(limits.MAX_INPUT_TOKENS, limits.MAX_SCORED_ENTRIES // (request.top_logprobs + 1))
@@ -100,6 +101,7 @@ def embedding(request: inference_pb2.EmbedRequest, model: ServedModel, call: Cal
         normalize=request.normalize or not request.HasField("normalize"),
         priority=request.priority,
         cache_scope=call.cache_scope(request.cache_salt),
+        traceparent=call.traceparent,
     )
     total = 0
     for index, prompt in enumerate(request.inputs):
