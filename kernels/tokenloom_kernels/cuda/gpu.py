@@ -14,6 +14,10 @@ Grid = tuple[int, ...]
 Launch = Callable[[Grid, Sequence[np.generic]], None]
 Work = Callable[[], None]
 
+# No graph is ever destroyed, even one whose capture failed. torch would free its stream's cuBLAS workspace
+# with it, which the other graphs of that stream still write to.
+_GRAPHS: list[torch.cuda.CUDAGraph] = []
+
 
 class Gpu(Protocol):
     device: torch.device
@@ -77,6 +81,7 @@ class NvidiaGpu:
         # The real run is on the stream of the capture, so that what can't be recorded is done by then:
         # compiling, loading modules, and setting up cuBLAS for that stream.
         caller, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+        _GRAPHS.append(graph)
         self._capture_stream.wait_stream(caller)
         with torch.cuda.stream(self._capture_stream), _no_collection():
             try:
@@ -102,7 +107,7 @@ class NvidiaGpu:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing an old graph or module during a capture would spoil it."""
+    """Freeing an old module or event during a capture would spoil it."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,3 +1,4 @@
+import gc
 from dataclasses import fields
 
 import pytest
@@ -73,6 +74,33 @@ def test_a_padding_row_writes_no_slot(kernels):
     kernels.replay(4, "step", step)
     for changed in kernels.by_slot(step.cache != before):
         assert changed[0].flatten(2).any(2).nonzero().tolist() == [[1, 5], [3, 7], [3, 8]]
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_leaves_the_other_graphs_working():
+    kernels = CudaKernels(torch.bfloat16, False)
+    check, attempts = Comparison(kernels), iter([True, False])
+    # Deep and narrow, so that cuBLAS splits it and needs its workspace.
+    weight, x = kernels.pack(check.random(256, 65536) / 256), check.random(16, 65536)
+    out = torch.zeros_like(x[:, :256])
+
+    def product():
+        out.copy_(kernels.linear(x, weight))
+
+    def runs_out_of_memory_in_the_capture():
+        product()
+        if not next(attempts):
+            raise torch.OutOfMemoryError
+
+    kernels.replay(16, "good", product)
+    wanted = out.clone()
+    with pytest.raises(torch.OutOfMemoryError):
+        kernels.replay(16, "bad", runs_out_of_memory_in_the_capture)
+    gc.collect()
+    torch.cuda.empty_cache()
+    out.zero_()
+    kernels.replay(16, "good", product)
+    assert torch.equal(out, wanted)
 
 
 def test_large_steps_and_other_keys_are_not_replayed():
