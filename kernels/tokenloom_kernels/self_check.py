@@ -25,7 +25,7 @@ def check_kernels(kernels: Kernels, heads: Heads) -> None:
     for format in (None, WeightFormat.Q8_0, WeightFormat.Q4_0):
         check.products((1, 70, 200), outputs, 320, format)
     check.adapters(72, 136)
-    check.norm(2072)
+    check.norm(4120)
     check.activate(1048)
     check.copies(heads)
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])

@@ -22,9 +22,10 @@ from tokenloom_kernels.interface import (
     WeightFormat,
 )
 
-NORM = Program("norm_rows", threads=256)
+NORM = Program("norm_rows", threads=512)
 ACTIVATE = Program("activate")
-ROTATE = Program("rotate_and_store")
+# By the largest head that each takes.
+ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4)}
 COPY = Program("copy_rows", threads=256)
 ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
@@ -119,9 +120,10 @@ class CudaKernels(Kernels):
         norms: list[Tensor | float | None] = [None, 0.0, None, 0.0]
         if head_norms is not None:
             norms = [field for norm in head_norms for field in (norm.scale, norm.epsilon)]
-        grid = (len(qkv), -(-(heads.queries + 2 * heads.keys) * 32 // ROTATE.threads))
+        program = ROTATE[min(size for size in ROTATE if size >= heads.size)]
+        grid = (len(qkv), -(-(heads.queries + 2 * heads.keys) * 32 // program.threads))
         self._launch(
-            ROTATE, grid, qkv, cache, batch.cache_slots, batch.positions, rotary,
+            program, grid, qkv, cache, batch.cache_slots, batch.positions, rotary,
             0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.size, *norms,
         )  # fmt: skip
 

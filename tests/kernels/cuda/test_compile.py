@@ -17,6 +17,7 @@ PROGRAMS = [
         if isinstance(value, Program)
     ),
     *kernels.EMBED.values(),
+    *kernels.ROTATE.values(),
     *(tiling.program for size in attention.HEAD_SIZES for tiling in attention.tilings(size)),
     *(tile.program for bits in (16, 8, 4) for tile in products.tiles(bits)),
 ]

@@ -24,7 +24,7 @@ def test_activations_stay_finite_at_the_extremes(kernels, activation):
 
 
 @pytest.mark.parametrize(
-    ("size", "width", "head_norms"), [(64, 64, False), (256, 256, True), (96, 72, False), (16, 0, True)]
+    ("size", "width", "head_norms"), [(64, 64, False), (256, 256, True), (96, 70, True), (16, 0, True)]
 )
 def test_rotation_and_the_cache_write_match_the_reference(check, size, width, head_norms):
     passes, pages = scattered_passes([(14, 5), (0, 1)])

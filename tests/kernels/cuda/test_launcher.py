@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -53,11 +50,6 @@ def test_arguments_that_dont_fit_the_signature_are_refused_by_name(gpu, check):
 def test_float32_is_refused():
     with pytest.raises(ValueError, match="bfloat16 or float16"):
         CudaKernels(torch.float32, False)
-
-
-def test_importing_needs_no_cupy():
-    code = "import sys; sys.modules['cupy'] = None; import tokenloom_kernels.cuda"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.gpu

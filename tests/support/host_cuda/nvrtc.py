@@ -30,7 +30,8 @@ def _fetch(program, what):
 
 def compile_for(architecture, text):
     """The log, with the assembler's report, and the PTX. The options are those that CuPy ends up with."""
-    options = [*COMPILER_OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
+    added = ["-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space"]
+    options = [*COMPILER_OPTIONS, *added, "--ptxas-options=-v"]
     content = repr((text, options, importlib.metadata.version(_PACKAGE)))
     saved = BUILD / f"{hashlib.sha256(content.encode()).hexdigest()[:24]}.json"
     if not saved.exists():

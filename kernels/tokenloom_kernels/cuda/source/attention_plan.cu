@@ -16,6 +16,9 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
                       const int* page_starts, int rows, int group, int window, int fewest_lines,
                       int most_lines, int tile_lines, int step_keys, int split_budget) {
   Shared& shared = static_shared<Shared>();
+  // A long prompt has far fewer passes than rows, and each look costs a trip to memory.
+  int real_rows = pass_starts[rows];
+  auto exists = [&](int pass) { return pass < rows && pass_starts[pass] < real_rows; };
   auto tiles_of = [&](int pass) {
     int lines = (pass_starts[pass + 1] - pass_starts[pass]) * group;
     return lines >= fewest_lines && lines <= most_lines ? divide_up(lines, tile_lines) : 0;
@@ -29,13 +32,13 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
 
   if (threadIdx.x == 0) shared.count = 0;
   u64 work = 0;
-  for (int pass = threadIdx.x; pass < rows; pass += THREADS)
+  for (int pass = threadIdx.x; exists(pass); pass += THREADS)
     if (int tiles = tiles_of(pass)) work += (u64)tiles * steps_of(pass);
   work = block_reduce(work, Sum(), shared.exchange);
 
   // Split tasks go first, so that their numbers index a small buffer of partial results.
   for (int split = 1; split >= 0; --split) {
-    for (int pass = threadIdx.x; pass < rows; pass += THREADS) {
+    for (int pass = threadIdx.x; exists(pass); pass += THREADS) {
       int tiles = tiles_of(pass);
       if (!tiles) continue;
       int steps = steps_of(pass);
@@ -57,7 +60,7 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
   }
 
   // Padding rows go with the shortest passes, as tasks with no keys, whose result is zero.
-  int padding_start = pass_starts[rows] * group, end = rows * group;
+  int padding_start = real_rows * group, end = rows * group;
   int padding_tiles = fewest_lines == 1 ? divide_up(end - padding_start, tile_lines) : 0;
   for (int tile = threadIdx.x; tile < padding_tiles; tile += THREADS) {
     int first_line = padding_start + tile * tile_lines;

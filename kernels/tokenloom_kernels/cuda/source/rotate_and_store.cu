@@ -1,4 +1,5 @@
-// Head norms, rotary embedding and the KV write. A warp takes one head of one row.
+// Head norms, rotary embedding and the KV write. A warp takes one head of one row, and a lane up to
+// LANE_PAIRS pairs of its elements.
 #include "reduce.cuh"
 
 KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, const int* cache_slots, const int* positions,
@@ -9,32 +10,37 @@ KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, const int* cache
   int head = blockIdx.y * (THREADS / WARP) + warp();
   if (head >= query_heads + 2 * key_heads) return;
   bool is_query = head < query_heads, is_value = head >= query_heads + key_heads;
-
   Half* source = qkv + row * qkv_stride + head * size;
-  Half* target = source;
-  if (!is_query) {
-    int slot = cache_slots[row];
-    if (slot == PADDING_SLOT) return;
-    // A page has its key heads and then its value heads, as qkv does.
-    i64 stored_head = (i64)(slot / PAGE_SIZE) * 2 * key_heads + head - query_heads;
-    target = cache + (stored_head * PAGE_SIZE + slot % PAGE_SIZE) * size;
-  }
-
   const float* scale = is_value ? nullptr : is_query ? query_scale : key_scale;
-  float factor = 1;
-  if (scale) {
-    float squares = 0;
-    for (int i = lane(); i < size; i += WARP) squares = fmaf(widen(source[i]), widen(source[i]), squares);
-    factor = rsqrtf(warp_reduce(squares, Sum()) / size + (is_query ? query_epsilon : key_epsilon));
-  }
-  auto normed = [&](int i) { return scale ? widen(source[i]) * factor * scale[i] : widen(source[i]); };
+  int slot = cache_slots[row], rotated = is_value ? 0 : rotary_width / 2;
+  const float* angles = rotary + (i64)positions[row] * rotary_width;
+  // Where the two elements of a pair are. Those past the rotary width pair with their neighbours.
+  auto place = [&](int pair, int side) { return pair < rotated ? pair + side * rotated : 2 * pair + side; };
 
-  int pairs = is_value ? 0 : rotary_width / 2;
-  for (int i = lane(); i < pairs; i += WARP) {
-    const float* angles = rotary + (i64)positions[row] * rotary_width;
-    float cosine = angles[i], sine = angles[pairs + i], first = normed(i), second = normed(pairs + i);
-    target[i] = narrow(first * cosine - second * sine);
-    target[pairs + i] = narrow(second * cosine + first * sine);
+  // Every load comes before any store, so that they overlap although the target may be the source.
+  float x[LANE_PAIRS][2] = {}, scales[LANE_PAIRS][2] = {}, turns[LANE_PAIRS][2] = {}, squares = 0;
+  UNROLL for (int i = 0; i < LANE_PAIRS; ++i)
+    UNROLL for (int side = 0; side < 2; ++side) {
+      int pair = i * WARP + lane(), at = place(pair, side);
+      if (pair < size / 2) x[i][side] = widen(source[at]);
+      if (pair < size / 2 && scale) scales[i][side] = scale[at];
+      if (pair < rotated) turns[i][side] = angles[at];
+    }
+  if (scale) {
+    UNROLL for (int i = 0; i < 2 * LANE_PAIRS; ++i) squares = fmaf(x[i / 2][i % 2], x[i / 2][i % 2], squares);
+    float factor = rsqrtf(warp_reduce(squares, Sum()) / size + (is_query ? query_epsilon : key_epsilon));
+    UNROLL for (int i = 0; i < 2 * LANE_PAIRS; ++i) x[i / 2][i % 2] *= factor * scales[i / 2][i % 2];
   }
-  for (int i = 2 * pairs + lane(); i < size; i += WARP) target[i] = narrow(normed(i));
+
+  if (slot == PADDING_SLOT) return;
+  // A page has its key heads and then its value heads, as qkv does.
+  i64 stored_head = (i64)(slot / PAGE_SIZE) * 2 * key_heads + head - query_heads;
+  Half* target = is_query ? source : cache + (stored_head * PAGE_SIZE + slot % PAGE_SIZE) * size;
+  UNROLL for (int i = 0; i < LANE_PAIRS; ++i) {
+    int pair = i * WARP + lane();
+    if (pair >= size / 2) break;
+    float first = x[i][0], second = x[i][1], cosine = turns[i][0], sine = turns[i][1];
+    target[place(pair, 0)] = narrow(pair < rotated ? first * cosine - second * sine : first);
+    target[place(pair, 1)] = narrow(pair < rotated ? second * cosine + first * sine : second);
+  }
 }
