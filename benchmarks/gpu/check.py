@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import time
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,31 +16,32 @@ from benchmarks.gpu.jobs import Job, run_job
 from benchmarks.gpu.report import render
 
 _SUITES, _KERNELS, _SERVING = (f"benchmarks.gpu.{module}" for module in ("suites", "kernels", "serving"))
-_TESTS = Path(__file__).parents[2] / "tests"
-_PRIMITIVES, _GRAPHS, *_KERNEL_TESTS = _NAMED = [
-    _TESTS / "kernels" / "cuda" / f"test_{name}.py"
-    for name in (
-        "primitives",
-        "graphs",
-        "self_check",
-        "launcher",
-        "elementwise",
-        "attention",
-        "products",
-        "sampler",
-    )
+_ROOT = Path(__file__).parents[2]
+
+
+def _tests(subject, seconds, *names):
+    files = tuple(_ROOT / "tests" / "kernels" / "cuda" / f"test_{name}.py" for name in names or [subject])
+    return Job(f"tests of {subject}", seconds, f"{_SUITES}:tests", files)
+
+
+# After a kernel faults, everything else in its process fails too. So the large kernels each get their own.
+_KERNEL_TESTS = [
+    _tests("primitives", 15),
+    _tests("small kernels", 15, "launcher", "elementwise"),
+    _tests("attention", 25),
+    _tests("products", 15),
+    _tests("sampling", 15, "sampler"),
+    _tests("graphs", 25, "graphs", "self_check"),
 ]
 # Found by their text, since collecting the whole suite would take much of a job's time.
 _OTHER_TESTS = [
     file
-    for file in sorted(_TESTS.rglob("test_*.py"))
-    if b"mark.gpu" in file.read_bytes() and file not in _NAMED
+    for file in sorted((_ROOT / "tests").rglob("test_*.py"))
+    if b"mark.gpu" in file.read_bytes() and not any(file in job.arguments for job in _KERNEL_TESTS)
 ]
 JOBS = [
     Job("machine", 20, f"{_SUITES}:machine"),
-    Job("tests of primitives", 25, f"{_SUITES}:tests", (_PRIMITIVES,)),
-    Job("tests of kernels", 65, f"{_SUITES}:tests", tuple(_KERNEL_TESTS)),
-    Job("tests of graphs", 20, f"{_SUITES}:tests", (_GRAPHS,)),
+    *_KERNEL_TESTS,
     Job("tests of the stack", 60, f"{_SUITES}:tests", tuple(_OTHER_TESTS)),
     Job("decode attention", 10, f"{_KERNELS}:attention", ("decode",)),
     Job("prefill attention", 15, f"{_KERNELS}:attention", ("prefill",)),
@@ -75,6 +77,14 @@ def run(jobs, rehearsal, folder):
     return outcomes
 
 
+def use_this_checkout():
+    """So that a GPU machine's own Python will do, with no installing: it may have no network."""
+    settings = tomllib.loads((_ROOT / "pyproject.toml").read_text())
+    folders = [str(_ROOT / name) for name in settings["tool"]["setuptools"]["packages"]["find"]["where"]]
+    sys.path[:0] = folders
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, os.environ.get("PYTHONPATH")]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="toy sizes on the host build, with no GPU")
@@ -89,6 +99,7 @@ def main():
     # A selection has the whole time to itself.
     jobs[0] = replace(jobs[0], seconds=jobs[0].seconds + sum(job.seconds for job in JOBS if job not in jobs))
     os.environ["HF_HUB_OFFLINE"] = "1"
+    use_this_checkout()
     outcomes = run(jobs, options.rehearse, options.output.resolve())
     print((options.output / "report.md").read_text())
     return int(any(outcome.failed for outcome in outcomes))

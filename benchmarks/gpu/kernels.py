@@ -12,12 +12,14 @@ TOP_P = 0.9
 
 
 class Attention:
-    """Decode or causal prefill, on shuffled pages. `run` includes the planning that a step does once."""
+    """Decode or causal prefill, on shuffled pages. `run` is a step's work: one plan, then the layers."""
 
     def __init__(self, rig, phase):
         self.rig, self.kernels, self.decode = rig, rig.kernels(), phase == "decode"
         self.heads = heads = Heads(*rig.size((32, 4, 128, 128**-0.5), (4, 2, 16, 0.25)))
         self.sequences, self.context = rig.size((64 if self.decode else 32, 4096), (2, 48))
+        # A real model's number for decode, where a plan for each layer would be a fair part of the time.
+        self.layers = rig.size(32, 2) if self.decode else 1
         self.rows = 1 if self.decode else self.context
         passes, pages = scattered_passes([(self.context - self.rows, self.rows)] * self.sequences)
         self.pages = torch.tensor([one.pages for one in passes], dtype=torch.int32, device=rig.device)
@@ -29,10 +31,14 @@ class Attention:
         return self.kernels.attend(self.queries.flatten(1), self.cache, self.batch, self.heads)
 
     def run(self):
-        self.kernels.replay(len(self.queries), "attention", self.attend)
+        def step():
+            for _ in range(self.layers):
+                self.attend()
 
-    def figure(self, work):
-        seconds = self.rig.seconds(work, 200 if self.decode else 10)
+        self.kernels.replay(len(self.queries), "attention", step)
+
+    def figure(self, work, layers=1):
+        seconds = self.rig.seconds(work, 320 // layers if self.decode else 10) / layers
         if self.decode:
             return 100 * self.cache.nbytes / seconds / BYTES_PER_SECOND
         # Two products, of two operations an element, over half the square.
@@ -56,7 +62,7 @@ def attention(rig, phase):
         )
 
     work.expect(peer().transpose(1, 2))
-    return {phase: work.figure(work.run), f"{phase} sdpa": work.figure(peer)}
+    return {phase: work.figure(work.run, work.layers), f"{phase} sdpa": work.figure(peer)}
 
 
 def flashinfer_attention(rig, phase):

@@ -80,7 +80,8 @@ def serve(rig, name, reproducible=False):
             with utilization(rig) as samples:
                 report = run_load(service.address, prompts, work.output_tokens, concurrency=work.streams)
             assert report.output_tokens == len(prompts) * work.output_tokens, report
-            busy[:] = samples
+            # A sample looks back by up to a second, so the first ten may cover time before the load.
+            busy[:] = samples[10:] or samples
             print(report)
             return report.seconds
 

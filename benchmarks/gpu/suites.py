@@ -22,6 +22,8 @@ def tests(rig, *files):
                 counts[report.outcome] += 1
 
     options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", *["--setup-plan"] * rig.rehearsal]
+    # A file that needs a missing package mustn't stop the others.
+    options.append("--continue-on-collection-errors")
     code = pytest.main([*options, *map(str, files)], [Tally()])
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     assert code == 0 and (rig.rehearsal or not counts["skipped"]), summary

@@ -1,6 +1,8 @@
 import multiprocessing
+import os
 import subprocess
-import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -19,9 +21,12 @@ def hang(rig): signal.pause()
 
 
 @pytest.mark.timeout(900)
-def test_the_rehearsal_runs_every_job(tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "benchmarks.gpu.check", "--rehearse", "--output", tmp_path]
-    finished = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+def test_the_rehearsal_runs_every_job_from_a_bare_checkout(tmp_path, pytestconfig):
+    # A Python that finds the dependencies but not the project, whose editable install needs a site folder.
+    venv.create(tmp_path / "bare", symlinks=True)
+    command = [tmp_path / "bare/bin/python", "-m", "benchmarks.gpu.check", "--rehearse", "--output", tmp_path]
+    env = {**os.environ, "PYTHONPATH": sysconfig.get_path("purelib")}
+    finished = subprocess.run(command, cwd=pytestconfig.rootpath, env=env, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     report = (tmp_path / "report.md").read_text()
     assert report.count("| rehearsed | none |") == len(TARGETS)

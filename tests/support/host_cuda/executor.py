@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -13,7 +14,9 @@ def cuda_stack(model, on_gpu, *executor_flags, shared_flags=()):
     """A frontend, ready, before an executor on the CUDA kernels."""
     program = TOKENLOOM if on_gpu else [sys.executable, "-m", __name__]
     flags = [*executor_flags, *shared_flags, *(["--device", "cuda"] if on_gpu else [])]
-    root = {"PYTHONPATH": str(Path(__file__).parents[3])}
+    root = {
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", ".")])
+    }
     with (
         Service("executor", model, *flags, program=program, env=None if on_gpu else root) as executor,
         Service("frontend", model, "--executor", executor.address, *shared_flags) as frontend,
