@@ -46,7 +46,11 @@ def with_pages(rig):
 
 @pytest.fixture(scope="module", params=[*list(KERNELS)[:-1], pytest.param("cuda", marks=pytest.mark.gpu)])
 def rig(request, tiny_model):
-    return new_rig(tiny_model, request.param)
+    rig = new_rig(tiny_model, request.param)
+    # The worst that an earlier session could have left behind.
+    rig.runner._cache.fill_(torch.nan)
+    rig.runner._states.fill_(torch.nan)
+    return rig
 
 
 @pytest.fixture

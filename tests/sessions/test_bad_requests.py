@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.session_rig import GREEDY, SessionRig, embeddings, forward, pages, toy_generate
 from tests.support.toy_runner import VOCAB_SIZE
+from tokenloom.v1.common_pb2 import Sampling
 from tokenloom_executor.running.interface import ModelFacts
 from tokenloom_executor.sessions import session as session_module
 from tokenloom_executor.sessions import transaction
@@ -41,6 +42,15 @@ CASES = {
         ("id", {"id": 1, "allocate": pages(8)}),
         ("after", {"after": [4], "allocate": pages(8)}),
         ("after", {"after": [0], "allocate": pages(8)}),
+        ("after", {"after": [1] * 4097, "allocate": pages(8)}),
+        ("free.handles", {"free": pages(*range(2**18 + 1))}),
+        ("copy_slots.source_pages", move(source_pages=[0] * (2**18 + 1))),
+        ("forward.inputs", step(inputs=[{"tokens": {}}] * 32 + [{"tokens": {"ids": [1]}}])),
+        ("forward.mask", step(mask=[{"runs": [17] + [0] * 2**20}, {"runs": [18]}])),
+        (
+            "forward.outputs",
+            step(outputs=[{"sample": Sampling(logit_bias=dict.fromkeys(range(50), 1))}] * 11_000),
+        ),
         ("priority", {"priority": 9, "allocate": pages(8)}),
         ("start", {"start": {}}),
         ("allocate.kind", {"allocate": {"handles": [8]}}),

@@ -127,6 +127,20 @@ def test_with_no_page_to_spare_a_roll_back_still_works_and_a_lost_move_leaves_it
     rig.assert_at_rest()
 
 
+def test_with_no_page_to_spare_a_halted_roll_back_changes_nothing():
+    rig = SessionRig(SessionRunner(pages=6))
+    session = rig.open()
+    session.call(allocate=pages(0, 1, 2))
+    session.call(forward=forward(PROMPT[:-1], sample=None))
+    while rig.pool.available:
+        rig.pool.take()
+    bad = session.send(forward=forward([BAD_TOKEN], kv_pages=[2]))
+    halted = session.send(forward=forward([5], 3))
+    session.call(resume_queue={})
+    assert session.reasons(bad, halted) == ["MODEL_FAILED", "QUEUE_HALTED"]
+    assert session.sample(PROMPT[-1:], 20) == toy_generate(PROMPT, 1)[0]
+
+
 def test_a_queue_that_waits_for_a_handle_is_not_starved_by_one_that_keeps_writing_it(rig, session):
     stream = [session.send(forward=forward([1], slot + 1)) for slot in range(16)]
     rig.turn(2)

@@ -106,7 +106,7 @@ class World:
                 places = [order.index(request.id) for request, _, _ in client.sent if request.queue == queue]
                 assert places == sorted(places)
         pool = self.rig.pool
-        assert pool.pinned == pool.total - pool.available
+        assert pool.total - pool.available == pool.pinned <= self.rig.registry.pages.quota
         assert not self.rig.runner.stray_reads
 
     def finish(self):

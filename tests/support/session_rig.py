@@ -200,6 +200,11 @@ class SessionRig(Rig):
             # A page that is handed out while a step still needs it then shows as a stray read.
             self.pool.take = lambda: (page := take(), self.runner.wipe(page))[0]
 
+    def settle(self):
+        super().settle()
+        while not self.engine._inbox.empty():
+            super().settle()
+
     def open(self, tenant=""):
         return RigSession(self, tenant)
 

@@ -27,6 +27,7 @@ class Command:
         self.queue = queue
         self.session = queue.session
         self.message = message
+        self.size = message.ByteSize()
         self.response = session_pb2.OpenResponse(id=message.id)
         self.changes = Transaction(queue.number)
         # Found on arrival, and reported in the request's turn.

@@ -10,23 +10,30 @@ from tokenloom_executor.scheduling.job import Admission
 from tokenloom_executor.scheduling.plan import Outcome
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.command import Command, DeviceJob, Receiver
-from tokenloom_executor.sessions.outputs import Distribution, Output, Sample, Samples, Stored
+from tokenloom_executor.sessions.outputs import Distribution, Output, Sample, Samples, Stored, top_k_of
 from tokenloom_executor.sessions.passes import Rows, claim_pages, read_rows
+from tokenloom_executor.sessions.transaction import bounded
 from tokenloom_executor.sessions.transfers import overwrite_embeddings
 from tokenloom_kernels.layout import PAGE_SIZE
 
-# A pass of up to this many rows goes with decoding, which takes turns by the pass and not by the row. So
-# such passes get only a share of a step, and past that they wait with prefill, in order of priority.
+# A pass of up to this many rows and outputs goes with decoding, which takes turns by the pass, whatever its
+# size. So such passes get only a share of a step, and past that they wait with prefill, in order of priority.
 SMALL_ROWS = 16
 SMALL_SHARE = 1 / 4
 MAX_OUTPUTS = 1 << 14
-# Of all of a pass's distributions. Any one may always cover the vocabulary.
+# Of all of a pass's distributions and biases. Any one may always cover the vocabulary.
 MAX_ENTRIES = 1 << 19
 
 
 def forward(command: Command) -> None:
     session, request = command.session, command.message.forward
     pool, adapter = session.scheduler.pool, 0
+    # First, since all that comes before it is done again on every turn while the adapter loads.
+    if request.HasField("adapter"):
+        check_adapter(request.adapter, "forward.adapter")
+    if request.adapter.name:
+        command.lease = command.lease or session.registry.leases.take(request.adapter)
+        adapter = command.lease.slot()
     rows = read_rows(command, request, session.scheduler.limits)
     pages = array("i")
     if handles := request.kv_pages[:]:
@@ -38,26 +45,22 @@ def forward(command: Command) -> None:
             scratch, f"sessions and snapshots leave {pool.total - pool.pinned}"
         )
     outputs = _read_outputs(command, request, len(rows.tokens))
-    if request.HasField("adapter"):
-        check_adapter(request.adapter, "forward.adapter")
-    if request.adapter.name:
-        command.lease = command.lease or session.registry.leases.take(request.adapter)
-        adapter = command.lease.slot()
     _PassJob(command, rows, pages, outputs, adapter).start(admitted=bool(pages))
 
 
 def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int) -> list[Output]:
     """In the order of their rows."""
-    if len(request.outputs) > MAX_OUTPUTS:
-        raise bad_field(
-            "forward.outputs", f"must have at most {MAX_OUTPUTS} entries, not {len(request.outputs)}"
-        )
     queue, link, vocab_size = command.queue, command.session.link, command.session.scheduler.limits.vocab_size
     outputs: list[Output] = []
     stored: list[tuple[int, Stored]] = []
     entries, most_entries = 0, max(MAX_ENTRIES, 2 * vocab_size)
     del command.response.outputs[:]
-    for entry in request.outputs:
+    for entry in bounded(request.outputs, MAX_OUTPUTS, "forward.outputs"):
+        entries += len(entry.sample.logit_bias) + len(entry.distribution.token_ids)
+        if entry.HasField("distribution"):
+            entries += top_k_of(entry.distribution, link)
+        if entries > most_entries:
+            raise bad_field("forward.outputs", f"must list at most {most_entries} tokens in all")
         if entry.row >= rows:
             raise bad_field(
                 "forward.outputs.row", f"must be below the number of rows, {rows}, not {entry.row}"
@@ -76,11 +79,7 @@ def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int)
         elif indexed:
             raise bad_field("forward.outputs.draw_index", "needs an output that is a sample")
         elif kind == "distribution":
-            outputs.append(
-                distribution := Distribution(entry.row, result, entry.distribution, link, vocab_size)
-            )
-            if (entries := entries + distribution.entries) > most_entries:
-                raise bad_field("forward.outputs", f"must list at most {most_entries} tokens in all")
+            outputs.append(Distribution(entry.row, result, entry.distribution, link, vocab_size))
         else:
             stored.append((entry.embedding, Stored(entry.row, result)))
     if stored:
@@ -102,14 +101,15 @@ class _PassJob(DeviceJob):
         self._borrows = not pages
         # The next row and the next output: to plan, and to retire.
         self._planned = self._retired = (0, 0)
-        registry, count = command.session.registry, len(rows.tokens)
+        registry, count = command.session.registry, max(len(rows.tokens), len(outputs))
         fits = registry.small_rows + count <= self.scheduler.budget * SMALL_SHARE
         self._small_rows = count if fits and 1 < count <= SMALL_ROWS else 0
         registry.small_rows += self._small_rows
 
     @property
     def bulk(self) -> bool:
-        return len(self._rows.tokens) - self._planned[0] > max(1, self._small_rows)
+        row, output = self._planned
+        return max(len(self._rows.tokens) - row, len(self._outputs) - output) > max(1, self._small_rows)
 
     def admit(self, headroom: int) -> Admission:
         pool, count = self.scheduler.pool, -(-len(self._rows.tokens) // PAGE_SIZE)
@@ -122,8 +122,12 @@ class _PassJob(DeviceJob):
 
     def add_work(self, step: Step) -> Receiver | None:
         start, first = self._planned
-        end = self._row_limit(step, start)
-        last = self._output_limit(step, first, end)
+        rows, draws, scheduler = step.rows_left, step.draws_left, self.scheduler
+        if (scheduler.waiting or scheduler.filling) and self in scheduler.steady:
+            # The scheduler keeps an eighth for new work, but it counts one row and one draw for each of us.
+            rows, draws = max(0, rows - scheduler.budget // 8), max(0, draws - scheduler.limits.draws // 8)
+        end = self._row_limit(step, start, rows)
+        last = self._output_limit(step, first, end, draws)
         outputs, resume = self._outputs[first:last], end
         if last < len(self._outputs) and self._outputs[last].row < end:
             # A row's state lasts one step, so a row with more outputs than fit is run again in the next.
@@ -157,17 +161,17 @@ class _PassJob(DeviceJob):
             self.scheduler.pool.release(self._pages)
         super().close()
 
-    def _row_limit(self, step: Step, start: int) -> int:
+    def _row_limit(self, step: Step, start: int, rows: int) -> int:
         """Pages and masks get half of the step's remaining words, and outputs the other half."""
-        end = min(len(self._rows.tokens), start + step.rows_left)
+        end = min(len(self._rows.tokens), start + rows)
         words = step.words_left // 2 - len(self._pages)
         for row, mask in enumerate(self._rows.masks[start:end], start):
             if (words := words - len(mask)) < 0:
                 return row
         return end if words >= 0 else start
 
-    def _output_limit(self, step: Step, first: int, end_row: int) -> int:
-        draws, words = step.draws_left, step.words_left // 2
+    def _output_limit(self, step: Step, first: int, end_row: int, draws: int) -> int:
+        words = step.words_left // 2
         for index in range(first, len(self._outputs)):
             output = self._outputs[index]
             draws, words = draws - output.draws, words - output.words

@@ -1,10 +1,10 @@
 """How a session's requests have fared, for those that name them in `after`."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom_executor.sessions.transaction import NotYet
+from tokenloom_executor.sessions.transaction import NotYet, bounded
 
 REMEMBERED = 4096
 
@@ -17,8 +17,8 @@ class History:
         # The highest id that has been forgotten, and the highest of those that failed.
         self._forgotten = self._forgotten_failure = -1
 
-    def check_known(self, after: Iterable[int]) -> None:
-        for earlier in after:
+    def check_known(self, after: Sequence[int]) -> None:
+        for earlier in bounded(after, REMEMBERED, "after"):
             if not (earlier in self._open or earlier in self._succeeded or earlier <= self._forgotten):
                 raise bad_field("after", f"names {earlier}, which isn't the id of an earlier request")
 

@@ -57,6 +57,7 @@ class Sample(Output):
         settings = common_pb2.Sampling()
         settings.CopyFrom(request)
         settings.ClearField("logit_bias")
+        settings.DiscardUnknownFields()
         self._seed = request.seed if request.HasField("seed") else secrets.randbits(53)
         if request.temperature or not request.HasField("temperature"):
             settings.seed = self._seed
@@ -79,6 +80,8 @@ class Sample(Output):
             raise not_finite()
         sample.token_id = self.token = outcome.tokens[index]
         sample.logprob, sample.seed = outcome.results["logprob"][index].item(), self._seed
+        # The queue keeps its last sample, and a part of a response would keep all of it.
+        del self.result, self._bias
 
 
 class Samples(NamedTuple):
@@ -86,6 +89,10 @@ class Samples(NamedTuple):
 
     drawn: int
     last: Sample | None
+
+
+def top_k_of(request: session_pb2.DistributionSpec, link: Link) -> int:
+    return min(request.top_k if request.HasField("top_k") else DEFAULT_TOP_K, link.token_count)
 
 
 class Distribution(Output):
@@ -106,8 +113,7 @@ class Distribution(Output):
         self._ids = request.token_ids[:]
         check_ids(self._ids, vocab_size, f"{field}.token_ids")
         self._temperature, self._token_count = temperature, link.token_count
-        self._top_k = min(request.top_k if request.HasField("top_k") else DEFAULT_TOP_K, link.token_count)
-        self.entries = self._top_k + len(self._ids)
+        self._top_k = top_k_of(request, link)
         # The sampler gives the usual kind, from logits that it computes along with everyone else's.
         self._by_sampler = temperature == 1 and self._top_k <= MAX_TOP_LOGPROBS and not self._ids
 
@@ -131,7 +137,7 @@ class Distribution(Output):
                 raise not_finite()
             best, logprobs = result["top_ids"][:top_k], result["top_logprobs"][:top_k]
         else:
-            words = outcome.reads[self._index][self._start :][: top_k + self.entries]
+            words = outcome.reads[self._index][self._start :][: 2 * top_k + len(self._ids)]
             best, logprobs = words[:top_k], words[top_k:].view(np.float32)
             if np.isnan(logprobs).any():
                 raise not_finite()

@@ -11,10 +11,11 @@ from tokenloom_executor.scheduling.plan import Limits
 from tokenloom_executor.sessions.cells import Cell
 from tokenloom_executor.sessions.command import Command
 from tokenloom_executor.sessions.outputs import Sample
-from tokenloom_executor.sessions.transaction import require_distinct, unwritten
+from tokenloom_executor.sessions.transaction import MAX_HANDLES, bounded, require_distinct, unwritten
 from tokenloom_executor.sessions.transfers import written_embeddings
 from tokenloom_kernels.layout import PAGE_SIZE
 
+MAX_RUNS = 1 << 20
 _FULL = (1 << PAGE_SIZE) - 1
 
 
@@ -32,7 +33,8 @@ class Rows:
 
 def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> Rows:
     rows = _read_inputs(command, request, limits)
-    count, pages, last = len(rows.tokens), len(request.kv_pages), request.last_page_len
+    count, last = len(rows.tokens), request.last_page_len
+    pages = len(bounded(request.kv_pages, MAX_HANDLES, "forward.kv_pages"))
     if not pages and last:
         raise bad_field("forward.last_page_len", "needs forward.kv_pages")
     if pages and not 1 <= last <= PAGE_SIZE:
@@ -40,18 +42,20 @@ def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits
     end = (pages - 1) * PAGE_SIZE + last if pages else count
     if end < count:
         raise bad_field("forward.kv_pages", f"end at slot {end}, which leaves no room for {count} rows")
-    rows.first_slot, rows.positions, length = end - count, request.positions[:], limits.context_length
 
     for name, entries in (("forward.positions", request.positions), ("forward.mask", request.mask)):
         if len(entries) not in (0, count):
             raise bad_field(
                 name, f"must be empty or have {count} entries, one for each row, not {len(entries)}"
             )
+    rows.first_slot, rows.positions, length = end - count, request.positions[:], limits.context_length
     if (highest := max(rows.positions, default=0)) >= length:
         raise bad_field("forward.positions", f"must be below the context length, {length}, not {highest}")
     if end > length and not rows.positions:
         message = f"the pass ends at slot {end}, and the context length is {length}"
         raise RequestError("CONTEXT_OVERFLOW", message, limit=length, field="forward.kv_pages")
+    if (runs := sum(len(mask.runs) for mask in request.mask)) > MAX_RUNS:
+        raise bad_field("forward.mask", f"must have at most {MAX_RUNS} runs in all, not {runs}")
     rows.masks = [
         _read_mask(mask.runs[:], row, rows.first_slot + row) for row, mask in enumerate(request.mask)
     ]
@@ -82,7 +86,7 @@ def claim_pages(command: Command, handles: list[int], first_slot: int, last_page
 def _read_inputs(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> Rows:
     rows, handles = Rows(), {}
     tokens = rows.tokens
-    for entry in request.inputs:
+    for entry in bounded(request.inputs, limits.rows, "forward.inputs"):
         kind = entry.WhichOneof("kind")
         if len(tokens) + (len(entry.tokens.ids) if kind == "tokens" else 1) > limits.rows:
             raise bad_field(

@@ -47,7 +47,7 @@ class Queue:
         kind = command.message.WhichOneof("command")
         if self.started and not (ahead and last and last.final_step is not None and kind not in _IRREVOCABLE):
             return False
-        command.samples = self.samples
+        command.samples, command.changes.ahead = self.samples, bool(self.started)
         try:
             self._start(command, kind)
         except Exception as error:

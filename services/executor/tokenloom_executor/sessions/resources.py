@@ -20,7 +20,7 @@ def start(command: Command) -> None:
 
 def allocate(command: Command) -> None:
     request = command.message.allocate
-    table, handles = command.session.table(request.kind, "allocate.kind"), request.handles[:]
+    table, handles = command.session.table(request.kind, "allocate.kind"), request.handles
     command.changes.require_new(table, handles, "allocate.handles")
     table.store.require_room(len(handles))
     for handle in handles:
@@ -42,7 +42,7 @@ def fork(command: Command) -> None:
         raise bad_field(
             "fork.handles", f"must have {len(cells)} entries like its source, not {len(request.handles)}"
         )
-    _share(command, table, request.handles[:], cells, "fork.handles")
+    _share(command, table, request.handles, cells, "fork.handles")
 
 
 def export_snapshot(command: Command) -> None:
@@ -71,7 +71,7 @@ def drop_snapshot(command: Command) -> None:
 
 def _find(command: Command, resources: session_pb2.Resources, field: str) -> tuple[Table, list[Cell]]:
     table = command.session.table(resources.kind, f"{field}.kind")
-    return table, command.changes.find(table, resources.handles[:], f"{field}.handles")
+    return table, command.changes.find(table, resources.handles, f"{field}.handles")
 
 
 def _share(command: Command, table: Table, handles: Sequence[int], cells: list[Cell], field: str) -> None:

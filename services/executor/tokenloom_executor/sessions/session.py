@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 MAX_QUEUES = 1 << 14
 # A response above this ends its message, which many of them together could make too large.
 _LARGE_BYTES = 1 << 16
+# Checking takes time in step with a request's size. After this much, the engine gets to run a step.
+_BYTES_A_TURN = 1 << 16
 
 log = structlog.get_logger()
 
@@ -66,16 +68,19 @@ class Session:
         self.pending[queue] = self.registry.pending[self] = None
 
     def advance(self) -> None:
-        """Starts all that can start."""
-        moved = True
+        """Starts all that can start, or a turn's worth of it."""
+        moved, room = True, _BYTES_A_TURN
         while moved:
             # Queues stop running ahead while another waits for a handle, or it might never be free.
             moved, ahead = False, True
             for queue in list(self.pending):
                 count = len(queue.waiting)
                 try:
-                    while queue.waiting and queue.advance(ahead):
-                        pass
+                    while queue.waiting and room > 0:
+                        size = queue.waiting[0].size
+                        if not queue.advance(ahead):
+                            break
+                        room -= size
                 except Locked:
                     ahead = False
                 if len(queue.waiting) < count:
@@ -83,6 +88,8 @@ class Session:
                     del self.pending[queue]
                     if queue.waiting:
                         self.pending[queue] = None
+        if room <= 0:
+            self.registry.engine.post(lambda: None)
 
     def respond(self, command: Command, error: RequestError | None) -> None:
         response = command.response

@@ -9,6 +9,7 @@ A queue starts a request while the one before is still on the device. Three rule
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from grpc import StatusCode
 
@@ -17,6 +18,8 @@ from tokenloom_executor.sessions.cells import Cell, Store, stop_using
 
 # Forks take no pages, so the quota alone doesn't bound a session's memory.
 MAX_HANDLES = 1 << 18
+
+T = TypeVar("T")
 
 
 class NotYet(Exception):
@@ -40,6 +43,8 @@ class Table:
 class Transaction:
     def __init__(self, queue: int) -> None:
         self._queue = queue
+        # Whether a request before it on its queue may still fail.
+        self.ahead = False
         # Page copies to make before anything else, as (target, source).
         self.copies: list[tuple[int, int]] = []
         # Handles that were moved, with the cell that each had.
@@ -48,12 +53,14 @@ class Transaction:
         self._writes: list[tuple[Cell, int, int]] = []
         self._locked: list[tuple[Table, int]] = []
         self._used: list[Cell] = []
+        self._freed: list[Cell] = []
 
     @property
     def destructive(self) -> bool:
         return any(spoiled for _, _, spoiled in self._writes)
 
     def find(self, table: Table, handles: Sequence[int], name: str) -> list[Cell]:
+        handles = bounded(handles, MAX_HANDLES, name)
         self._check_locks(table, handles)
         try:
             return [table.cells[handle] for handle in handles]
@@ -67,6 +74,7 @@ class Transaction:
         self._used += cells
 
     def require_new(self, table: Table, handles: Sequence[int], name: str) -> None:
+        handles = bounded(handles, MAX_HANDLES, name)
         require_distinct(handles, name)
         self._check_locks(table, handles)
         if taken := table.cells.keys() & handles:
@@ -80,6 +88,10 @@ class Transaction:
         if (old := table.cells.get(handle)) is not None:
             self.use([old])
             old.recallable += 1
+            if cell is None:
+                # It may yet come back, so its place in the quota can't go to anyone else.
+                old.own()
+                self._freed.append(old)
         self._lock(table, handle)
         self._moves.append((table, handle, old))
         _rebind(table, handle, cell)
@@ -102,8 +114,7 @@ class Transaction:
         elif old.recallable and any(moved is old for _, _, moved in self._moves):
             # Two of its own handles shared the cell, so there is nobody to wait for.
             raise store.shortage(1, "other requests leave none free")
-        elif old.recallable or (spoiled and (old.users or not in_place)):
-            store.require_room(0)
+        elif old.recallable or (spoiled and (old.users or self.ahead or not in_place)):
             raise NotYet
         else:
             cell = old
@@ -120,7 +131,9 @@ class Transaction:
         for _, _, old in self._moves:
             if old is not None:
                 old.recallable -= 1
-        self._locked, self._moves, self._writes = [], [], []
+        for cell in self._freed:
+            cell.disown()
+        self._locked, self._moves, self._writes, self._freed = [], [], [], []
 
     def undo(self, ran: bool) -> None:
         """Later transactions of the queue must have been undone."""
@@ -143,6 +156,13 @@ class Transaction:
         _, count = table.locks.get(handle, (0, 0))
         table.locks[handle] = self._queue, count + 1
         self._locked.append((table, handle))
+
+
+def bounded(entries: Sequence[T], most: int, name: str) -> Sequence[T]:
+    """Comes before any walk over a client's list, which the engine's thread would spend seconds on."""
+    if len(entries) > most:
+        raise bad_field(name, f"must have at most {most} entries, not {len(entries)}")
+    return entries[:]
 
 
 def require_distinct(handles: Sequence[int], name: str) -> None:

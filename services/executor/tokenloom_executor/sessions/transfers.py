@@ -7,21 +7,21 @@ import numpy as np
 
 from tokenloom.internal.failures import RequestError, bad_field
 from tokenloom.v1 import session_pb2
-from tokenloom_executor.scheduling.plan import CopySlots, Edit, Outcome, ReadStates, WriteStates
+from tokenloom_executor.scheduling.plan import CopySlots, Edit, Limits, Outcome, ReadStates, WriteStates
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.cells import Cell
 from tokenloom_executor.sessions.command import Command, DeviceJob, Receiver
-from tokenloom_executor.sessions.transaction import require_distinct, unwritten
+from tokenloom_executor.sessions.transaction import bounded, require_distinct, unwritten
 from tokenloom_kernels.layout import PAGE_SIZE
 
-# Responses wait in the frontend until the client reads them.
-MAX_READ_VALUES = 1 << 20
+# The response must fit in the 4 MiB that gRPC's clients take by default.
+MAX_READ_VALUES = 1_000_000
 
 
 def copy_slots(command: Command) -> None:
     request, table, changes = command.message.copy_slots, command.session.pages, command.changes
-    sources = changes.find(table, request.source_pages[:], "copy_slots.source_pages")
-    changes.find(table, request.target_pages[:], "copy_slots.target_pages")
+    sources = changes.find(table, request.source_pages, "copy_slots.source_pages")
+    changes.find(table, request.target_pages, "copy_slots.target_pages")
     _check_copy(command, request)
     slots = [divmod(slot, PAGE_SIZE) for slot in request.source_slots]
     for page, offset in slots:
@@ -50,10 +50,10 @@ def write_embeddings(command: Command) -> None:
         raise bad_field(
             field, f"must have one entry for each of the {count} handles, not {len(request.vectors)}"
         )
+    cells = overwrite_embeddings(command, request.handles, "write_embeddings.handles")
     for vector in request.vectors:
         if len(vector.values) != size:
             raise bad_field(field, f"must each have hidden_size values, {size}, not {len(vector.values)}")
-    cells = overwrite_embeddings(command, request.handles[:], "write_embeddings.handles")
     values = np.array([vector.values[:] for vector in request.vectors], np.float32)
     if not np.isfinite(values).all():
         raise bad_field(field, "must hold only finite numbers")
@@ -66,9 +66,7 @@ def read_embeddings(command: Command) -> None:
     if request.kind != session_pb2.RESOURCE_KIND_EMBEDDING:
         raise bad_field("read_embeddings.kind", "must be RESOURCE_KIND_EMBEDDING")
     most = MAX_READ_VALUES // command.session.scheduler.limits.hidden_size
-    if len(request.handles) > most:
-        raise bad_field(field, f"must have at most {most} entries, not {len(request.handles)}")
-    if cells := written_embeddings(command, request.handles[:], field):
+    if cells := written_embeddings(command, bounded(request.handles, most, field), field):
         _ReadJob(command, ReadStates([cell.index for cell in cells])).start()
 
 
@@ -94,9 +92,8 @@ def _check_copy(command: Command, request: session_pb2.CopySlots) -> None:
     runner, count = command.session.registry.engine.runner, len(request.source_slots)
     length, shift = runner.limits.context_length, request.position_shift
     require_distinct(request.target_pages, "copy_slots.target_pages")
-    if count > length:
-        raise bad_field("copy_slots.source_slots", f"must have at most {length} entries, not {count}")
-    if (last := max(request.source_slots, default=-1)) >= (room := len(request.source_pages) * PAGE_SIZE):
+    slots = bounded(request.source_slots, length, "copy_slots.source_slots")
+    if (last := max(slots, default=-1)) >= (room := len(request.source_pages) * PAGE_SIZE):
         raise bad_field("copy_slots.source_slots", f"holds slot {last}, but source_pages have {room} slots")
     if (end := request.target_start + count) > (room := len(request.target_pages) * PAGE_SIZE):
         raise bad_field(
@@ -110,12 +107,23 @@ def _check_copy(command: Command, request: session_pb2.CopySlots) -> None:
         )
 
 
+def _take_room(step: Step, limits: Limits, vectors: int) -> bool:
+    """Transfers have no rows, so they pay in words, or any number of them could join one step."""
+    words = min(vectors * limits.hidden_size, limits.words // 4)
+    if step.words_left - words < limits.words // 2:
+        return False
+    step.words_left -= words
+    return True
+
+
 class _EditJob(DeviceJob):
     def __init__(self, command: Command, edit: Edit) -> None:
         super().__init__(command)
         self._edit = edit
 
-    def add_work(self, step: Step) -> Receiver:
+    def add_work(self, step: Step) -> Receiver | None:
+        if not _take_room(step, self.scheduler.limits, len(self._edit.targets)):
+            return None
         if self.ran and self.command.changes.destructive:
             self.final_step = step.number
             return self._give_up
@@ -133,7 +141,9 @@ class _ReadJob(DeviceJob):
         super().__init__(command)
         self._read = read
 
-    def add_work(self, step: Step) -> Receiver:
+    def add_work(self, step: Step) -> Receiver | None:
+        if not _take_room(step, self.scheduler.limits, len(self._read.states)):
+            return None
         index, self.final_step = len(step.plan.reads), step.number
         step.plan.reads.append(self._read)
 
