@@ -32,8 +32,10 @@ BAND_BYTES = 256 << 10
 # How far ahead of a lone tile to fetch, over all its streams.
 PREFETCH_BYTES = 2048
 # Multiplications in a task: enough to pay for its cold start, and no more than another thread can wait for.
-SMALLEST_TASK = 1 << 16
-LARGEST_TASK = 1 << 24
+SMALLEST_TASK = 1 << 17
+LARGEST_TASK = 1 << 23
+# Fewer rows than this take no less time, since they wait for memory.
+FREE_ROWS = 4
 
 
 class Product(NamedTuple):
@@ -94,18 +96,18 @@ def _multiply_tile(job: Product, tile: Tile, ahead: Lookahead) -> None:
 def _multiply(words: Words, task: int, thread: int) -> None:
     job = read(Product, words)
     first_tile, end_tile = share(job.tiles, job.bands, task // job.parts)
-    first, end = share((job.panels + job.streams - 1) // job.streams, job.parts, task % job.parts)
-    last_panel = min(end * job.streams, job.panels) - 1
+    first, end = share(job.panels, job.parts, task % job.parts)
+    steps = (end - first + job.streams - 1) // job.streams
     tiles = end_tile - first_tile
     # Several tiles fetch the next panel between them, so that memory is busy while they all compute.
     start, portion = (
         (PREFETCH_BYTES // job.streams, 0) if tiles == 1 else (job.panel_bytes, job.panel_bytes // tiles)
     )
     pace = (CACHE_LINE + tiles - 1) // tiles
-    for step in range(end - first):
+    for step in range(steps):
         for n in range(tiles):
             row, end_row = share(job.rows, job.tiles, first_tile + n)
-            tile = Tile(row, end_row - row, first * job.streams + step, end - first, last_panel)
+            tile = Tile(row, end_row - row, first + step, steps, end - 1)
             _multiply_tile(job, tile, Lookahead(start + n * portion, pace))
 
 
@@ -122,7 +124,7 @@ def linear(recorder: Recorder, x: Tensor, weight: Weight) -> Tensor:
         tiles = math.ceil(rows / tiling.rows)
         streams = tiling.width(rows // tiles)
         bands = math.ceil(tiles / max(8, BAND_BYTES // (tiling.rows * x.shape[1] * 4)))
-        work = rows * inputs * weight.outputs // bands
+        work = max(rows, FREE_ROWS) * inputs * weight.outputs // bands
         parts = min(_parts(work, recorder.threads), math.ceil(panels / streams))
         matrix = weight.data, weight.bias, FORMATS.index(weight.format), inputs, panels, panel_bytes
         recorder.run(

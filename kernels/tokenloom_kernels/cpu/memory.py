@@ -21,7 +21,10 @@ def reserve(size: int) -> Block:
 
     They are on huge pages if possible: a step reads every weight once, which is a TLB miss a small page.
     """
-    mapping = mmap.mmap(-1, size + HUGE_PAGE + CACHE_LINE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, size + HUGE_PAGE + CACHE_LINE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"can't allocate {size >> 20} MiB: {error.strerror}") from error
     with suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     block = np.frombuffer(mapping, np.uint8)

@@ -26,9 +26,10 @@ FUNCTION, TASKS, LENGTH, JOB = range(4)
 # The words that the threads share. Tickets count tasks, and are never reset.
 CLAIMED, OPENED, FINISHED, ENTRY, SLEEPERS, WAKE_READER, WAKE_WRITER, SPARE = range(8)
 
-# Idle turns before a thread offers its core to others, and before a worker sleeps.
+# Idle turns before a thread offers its core to others, and before a worker sleeps: in a step, and after one.
 SPINS = 200
 PATIENCE = SPINS + 400
+LINGER = SPINS
 
 
 @emitted(types.int64)
@@ -140,7 +141,7 @@ def _work(state: Words, _: int, thread: int) -> None:
         if _sleep(state) == 0:
             return
         idle = 0
-        while idle < (PATIENCE if _load(state + ENTRY) else SPINS):
+        while idle < (PATIENCE if _load(state + ENTRY) else LINGER):
             idle = _take_turn(state, thread, idle)
 
 
@@ -169,7 +170,8 @@ class Threads:
 
 
 def _stop(state: npt.NDArray[np.int64], workers: list[threading.Thread]) -> None:
-    os.close(state[WAKE_WRITER])
+    writer, state[WAKE_WRITER] = state[WAKE_WRITER], -1
+    os.close(writer)
     for worker in workers:
         worker.join()
     os.close(state[WAKE_READER])

@@ -156,7 +156,9 @@ class Chunk:
         else:
             zeros = splat(0, row.type.pointee)
             name = f"llvm.masked.load.v{LANES}{row.type.pointee.intrinsic_name}.p0"
-            vector = call(name, zeros.type, row + self.start, Value(I32(1)), self.mask, zeros)
+            vector = call(
+                name, zeros.type, (row + self.start).to(zeros.type), Value(I32(1)), self.mask, zeros
+            )
         return from_half(vector) if row.type.pointee == I16 else vector
 
     def store(self, row: Value, vector: Value) -> None:
@@ -165,7 +167,7 @@ class Chunk:
             store(row + self.start, vector)
         else:
             name = f"llvm.masked.store.v{LANES}{row.type.pointee.intrinsic_name}.p0"
-            call(name, VOID, vector, row + self.start, Value(I32(1)), self.mask)
+            call(name, VOID, vector, (row + self.start).to(vector.type), Value(I32(1)), self.mask)
 
     def only(self, vector: Value, otherwise: float) -> Value:
         return vector if self.mask is None else select(self.mask, vector, otherwise)
