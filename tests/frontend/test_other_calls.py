@@ -66,17 +66,21 @@ def test_messages_within_the_limit_pass_both_hops(service, executor):
     assert refusal(service.inference.Generate, oversized)[0] == ("RESOURCE_EXHAUSTED", "")
 
 
-def test_a_session_is_answered_in_full_after_its_client_half_closes(service, executor):
+@pytest.mark.parametrize(
+    ("count", "size", "let_in"), [(50, 0, MAX_IN_FLIGHT), (3, 17 << 20, 2)], ids=["many", "large"]
+)
+def test_a_session_is_read_only_so_far_ahead_and_answered_in_full(service, executor, count, size, let_in):
+    requests = [session_pb2.OpenRequest(id=n + 1, drop_snapshot={"name": "x" * size}) for n in range(count)]
     before, executor.answering = len(executor.session_requests), False
-    stream = open_session(service, numbered(50))
-    wait_until(lambda: len(executor.session_requests) - before >= MAX_IN_FLIGHT)
+    stream = open_session(service, requests)
+    wait_until(lambda: len(executor.session_requests) - before >= let_in)
     # A round trip on the same link gives any excess the time to arrive.
     asked = len(executor.questions)
     embedding = service.inference.Embed.future(pb.EmbedRequest(inputs=[{"text": "after the session"}]))
     wait_until(lambda: len(executor.questions) > asked)
-    assert len(executor.session_requests) - before == MAX_IN_FLIGHT
+    assert len(executor.session_requests) - before == let_in
     executor.answering = True
-    assert [response.id for response in stream] == list(range(1, 51))
+    assert [response.id for response in stream] == list(range(1, count + 1))
     assert embedding.result().embeddings
 
 

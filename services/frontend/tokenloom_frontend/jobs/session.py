@@ -2,9 +2,11 @@
 
 import asyncio
 import uuid
+from collections import Counter
 
 from tokenloom.executor.v1 import executor_pb2
 from tokenloom.internal.failures import RequestError
+from tokenloom.internal.transport import MAX_MESSAGE_BYTES
 from tokenloom.v1 import session_pb2
 from tokenloom_frontend.executors.link import Link
 from tokenloom_frontend.executors.receiver import Receiver
@@ -16,9 +18,12 @@ class Session(Receiver):
         self._call = call
         self._link = link
         self._id = link.attach(self)
-        self._room = asyncio.Semaphore(max_in_flight)
+        self._max_in_flight = max_in_flight
+        self._answered = asyncio.Event()
         # A request counts until its response is written, so a client that doesn't read is soon not read.
         self._unanswered = 0
+        self._unanswered_bytes = 0
+        self._bytes_by_id: Counter[int] = Counter()
         self._half_closed = False
         # None stands for the client's half-close.
         self._events: asyncio.Queue[session_pb2.OpenResponse | RequestError | None] = asyncio.Queue()
@@ -36,7 +41,8 @@ class Session(Receiver):
                 if event is not None:
                     await self._call.write(event)
                     self._unanswered -= 1
-                    self._room.release()
+                    self._unanswered_bytes -= self._bytes_by_id.pop(event.id, 0)
+                    self._answered.set()
         finally:
             self._call.on_interrupt = None
             reader.cancel()
@@ -53,12 +59,16 @@ class Session(Receiver):
         self.failed(RequestError("EXECUTOR_LOST", "the session's executor is gone, with all that it held"))
 
     async def _forward(self, request: session_pb2.OpenRequest | None) -> None:
-        await self._room.acquire()
         while request is not None and self._id in self._link.receivers:
             self._unanswered += 1
+            size = request.ByteSize()
+            self._unanswered_bytes += size
+            self._bytes_by_id[request.id] += size
             entry = executor_pb2.SessionRequest(session_id=self._id, request=request)
             self._link.send(executor_pb2.LinkRequest(session_requests=[entry]))
-            await self._room.acquire()
+            while self._unanswered >= self._max_in_flight or self._unanswered_bytes > MAX_MESSAGE_BYTES:
+                self._answered.clear()
+                await self._answered.wait()
             await self._link.wait_for_room()
             try:
                 request = await self._call.read()
