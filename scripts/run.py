@@ -10,41 +10,54 @@ import time
 import tokenloom
 from tokenloom.internal.startup import StartupError
 from tokenloom.internal.transport import check_port
+from tokenloom_cli.remote import print_error, printable
 
 TOKENLOOM = [sys.executable, "-m", "tokenloom_cli"]
 QUESTION = "What does a weaver do? Answer in one sentence."
+CHAT = [{"role": "user", "content": QUESTION}]
+OPENING = "A weaver is someone who"
 
 
-def becomes_ready(stack: subprocess.Popen[bytes], address: str) -> bool:
-    with tokenloom.Client(address, timeout=5) as client:
-        while stack.poll() is None:
-            try:
-                client.check_health()
-                return True
-            except tokenloom.TokenloomError:
-                time.sleep(0.1)
+def becomes_ready(stack: subprocess.Popen[bytes], client: tokenloom.Client) -> bool:
+    while stack.poll() is None:
+        try:
+            client.check_health(timeout=5)
+            return True
+        except tokenloom.TokenloomError:
+            time.sleep(0.1)
     return False
 
 
-def show_sample(address: str) -> None:
-    print(f"\n> {QUESTION}", flush=True)
-    flags = ["--address", address, "--temperature", "0", "--max-tokens", "100"]
-    subprocess.run([*TOKENLOOM, "chat", *flags, QUESTION], check=False)
-    chat = {"messages": [{"role": "user", "content": "Hello!"}]}
-    request = json.dumps({"prompt": {"chat": chat}, "stopping": {"max_tokens": 50}})
-    print(
-        f"\nServing at {address} until Ctrl-C. In another terminal, try:\n\n"
-        f"  .venv/bin/tokenloom chat --address {address}\n"
-        f"  grpcurl -plaintext -d '{request}' {address} tokenloom.v1.InferenceService/GenerateStream\n",
-        flush=True,
-    )
+def can_chat(client: tokenloom.Client) -> bool:
+    """A base model has no chat template, and only continues text."""
+    try:
+        client.tokenize(CHAT)
+    except tokenloom.InvalidArgumentError:
+        return False
+    return True
+
+
+def show_sample(client: tokenloom.Client) -> None:
+    chats = can_chat(client)
+    print(f"\n> {QUESTION if chats else OPENING}", flush=True)
+    for delta in client.stream(CHAT if chats else OPENING, temperature=0, max_tokens=100 if chats else 30):
+        print(printable(delta.text), end="", flush=True)
+    print(f"\n\nServing at {client.address} until Ctrl-C. In another terminal, try:\n")
+    if chats:
+        print(f"  .venv/bin/tokenloom chat --address {client.address}")
+    prompt = {"chat": {"messages": [{"role": "user", "content": "Hello!"}]}} if chats else {"text": OPENING}
+    request = json.dumps({"prompt": prompt, "stopping": {"max_tokens": 50}})
+    method = "tokenloom.v1.InferenceService/GenerateStream"
+    print(f"  grpcurl -plaintext -d '{request}' {client.address} {method}\n", flush=True)
 
 
 def main(model: str, port: str) -> int:
+    if not (port.isdecimal() and 0 < int(port) < 1 << 16):
+        sys.exit(f"error: PORT must be a number from 1 to 65535, not {port!r}.")
     # Otherwise whatever holds the port could answer in the new service's place.
     try:
         check_port("127.0.0.1", int(port))
-    except (StartupError, ValueError, OverflowError) as error:
+    except StartupError as error:
         sys.exit(f"error: {error}. Choose another, as in `make run PORT=50061`.")
     # Each request's log lines would break into the sample answer.
     os.environ.setdefault("TOKENLOOM_LOG_LEVEL", "warning")
@@ -53,9 +66,14 @@ def main(model: str, port: str) -> int:
     stack = subprocess.Popen([*TOKENLOOM, "up", "--model", model, "--port", port], start_new_session=True)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: stack.terminate())
-    if becomes_ready(stack, f"127.0.0.1:{port}"):
-        show_sample(f"127.0.0.1:{port}")
-    return stack.wait()
+    with tokenloom.Client(f"127.0.0.1:{port}") as client:
+        try:
+            if becomes_ready(stack, client):
+                show_sample(client)
+        except tokenloom.TokenloomError as error:
+            print_error(error, client.address)
+    # Stopped before it had set its own handlers, it has done nothing wrong.
+    return 0 if stack.wait() == -signal.SIGTERM else stack.returncode
 
 
 if __name__ == "__main__":

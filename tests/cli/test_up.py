@@ -1,6 +1,8 @@
 """`tokenloom up` and `make run`, as real processes."""
 
+import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -91,14 +93,28 @@ def test_a_bad_flag_is_named(tiny_model, flag):
         assert flag.split("=")[0] in up.log
 
 
-def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, tmp_path):
+@pytest.mark.parametrize("port", ["abc", "0", "70000"])
+def test_make_run_names_a_bad_port(port):
+    make = subprocess.run(["make", "run", f"PORT={port}"], cwd=ROOT, capture_output=True, text=True)
+    assert make.returncode != 0
+    assert f"error: PORT must be a number from 1 to 65535, not '{port}'." in make.stderr
+
+
+@pytest.mark.parametrize("prompt", ["chat", "text"])
+def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, tmp_path, prompt):
     log, port = tmp_path / "log", free_port()
-    command = ["make", "run", f"MODEL={tiny_model}", f"PORT={port}"]
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    if prompt == "text":
+        config = json.loads((path := model / "tokenizer_config.json").read_text())
+        del config["chat_template"]
+        path.write_text(json.dumps(config))
+    command = ["make", "run", f"MODEL={model}", f"PORT={port}"]
     with log.open("w") as file:
         make = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
     try:
         wait_until(lambda: make.poll() is not None or "grpcurl" in log.read_text(), 240)
         assert "\nerror: " not in log.read_text(errors="replace")
+        assert f'{{"prompt": {{"{prompt}": ' in log.read_text()
         with tokenloom.Client(f"127.0.0.1:{port}") as client:
             assert client.stats()[0].computed_tokens > 0
         children = services(make)
