@@ -60,9 +60,10 @@ def test_a_concurrency_bounds_the_open_calls_and_a_rate_does_not(fake, load, tog
     assert all(request.request_id == str(request.prompt.tokens.ids[0]) for request in fake.requests)
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    (path := tmp_path / "p.jsonl").write_text(LINES, encoding=encoding, newline="\r\n")
+def test_a_prompt_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (path := tmp_path / "p.jsonl").write_text(LINES, encoding=encoding, newline=newline)
     chat = {"messages": [{"role": "user", "content": "é"}]}
     assert read_prompts(path) == [
         pb.Prompt(text="a\u2028b"),

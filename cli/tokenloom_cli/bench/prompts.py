@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import tokenloom
@@ -24,7 +25,7 @@ def read_prompts(path: Path) -> list[tokenloom.Prompt]:
     data = path.read_bytes()
     prompts: list[tokenloom.Prompt] = []
     # Not splitlines(), which also splits at separators that JSON allows inside a string.
-    for number, line in enumerate(data.decode(json.detect_encoding(data)).split("\n"), 1):
+    for number, line in enumerate(re.split("\r\n?|\n", data.decode(json.detect_encoding(data))), 1):
         if not line.strip():
             continue
         try:
@@ -36,7 +37,9 @@ def read_prompts(path: Path) -> list[tokenloom.Prompt]:
                 value = value[keys[0]]
             prompts.append(prompt_message(value))
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} isn't JSON: {error.msg} at column {error.colno}") from None
+            raise ValueError(
+                f"line {number} must be one whole JSON value: {error.msg} at column {error.colno}"
+            ) from None
         except (ValueError, TypeError, RecursionError) as error:
             raise ValueError(f"line {number}: {error}") from None
     if not prompts:
