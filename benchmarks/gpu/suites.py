@@ -1,6 +1,7 @@
 """The machine's description, and the tests that need a GPU."""
 
 import collections
+import gc
 
 import pytest
 import torch
@@ -21,9 +22,12 @@ def tests(rig, *files):
             if report.when == "call" or not report.passed:
                 counts[report.outcome] += 1
 
-    options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", *["--setup-plan"] * rig.rehearsal]
     # A file that needs a missing package mustn't stop the others.
-    options.append("--continue-on-collection-errors")
+    options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+    if rig.rehearsal:
+        options += ["--setup-plan", "--assert=plain"]
+    # pytest ends with several collections, which needn't walk all of torch.
+    gc.freeze()
     code = pytest.main([*options, *map(str, files)], [Tally()])
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     assert code == 0 and (rig.rehearsal or not counts["skipped"]), summary

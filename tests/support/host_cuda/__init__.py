@@ -56,6 +56,11 @@ def _host_launch():
 class _Capture(TorchDispatchMode):
     """Records as a CUDA graph does: addresses and scalars are fixed, and reading a value is an error."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing here is compiled, and the guard against it takes seconds to import."""
+        return False
+
     def __init__(self):
         super().__init__()
         self.steps = []
