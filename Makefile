@@ -41,9 +41,11 @@ examples/go/build/chat: $(wildcard protos/tokenloom/v1/* examples/*/*.go example
 bench: install .venv/has-test
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
-gpu-check: install .venv/has-test
-	$(PIP) --group cuda
-	$(BIN)/python -m benchmarks.gpu.check $(ARGS)
+# A GPU machine often has no network, so a Python that already has torch and CuPy is used as it is.
+gpu-check:
+	@python=$(PYTHON); $$python -c 'import cupy, torch' 2>/dev/null || \
+		{ python=$(BIN)/python; $(MAKE) install .venv/has-test .venv/has-cuda; } && \
+		$$python -m benchmarks.gpu.check $(ARGS)
 
 soak: install .venv/has-test
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -61,7 +63,7 @@ $(BIN)/pip:
 	$(PIP) --group frontend --group executor
 	@touch $@
 
-.venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml constraints.txt | .venv/has-runtime
+.venv/has-test .venv/has-lint .venv/has-cuda: .venv/has-%: pyproject.toml constraints.txt | .venv/has-runtime
 	$(PIP) --quiet --group $*
 	@touch $@
 
