@@ -125,7 +125,7 @@ class ReferenceKernels(Kernels):
 
 def _by_slot(cache: Tensor) -> Tensor:
     """One layer's cache as [pages, slots, keys then values, heads, head size]."""
-    return cache.unflatten(-1, (PAGE_SIZE, -1)).permute(0, 3, 1, 2, 4)
+    return torch.unflatten(cache, -1, (PAGE_SIZE, -1)).permute(0, 3, 1, 2, 4)
 
 
 def _visible_slots(batch: Batch, first: int, end: int, window: int | None) -> Tensor:
