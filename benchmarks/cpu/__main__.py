@@ -2,12 +2,15 @@
 
 import argparse
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.cpu import chart, engines, features, machine
 
-SUITES = ["engines", *features.SUITES]
+# Each of these is a module of `benchmarks` that also runs by itself.
+PROGRAMS = ["policy", "token_path", "host_step", "growth"]
+SUITES = ["engines", *features.SUITES, *PROGRAMS]
 
 
 def main():
@@ -26,14 +29,16 @@ def main():
 
     for suite in options.suites or SUITES:
         print(f"\n## {suite}\n", flush=True)
-        if suite != "engines":
+        if suite in PROGRAMS:
+            subprocess.run([sys.executable, "-m", f"benchmarks.{suite}"], check=True)
+        elif suite in features.SUITES:
             features.SUITES[suite](options.rounds)
-            continue
-        if not options.llama_bin:
-            print("Without --llama-bin, transformers is the only peer.", file=sys.stderr)
-        rows = engines.compare(options.weights, options.llama_bin, options.rounds, machine.measure())
-        if options.chart:
-            chart.draw(rows, options.chart)
+        else:
+            if not options.llama_bin:
+                print("Without --llama-bin, transformers is the only peer.", file=sys.stderr)
+            figures = engines.compare(options.weights, options.llama_bin, options.rounds, machine.measure())
+            if options.chart:
+                chart.draw(figures, options.chart)
 
 
 main()

@@ -10,6 +10,7 @@ import grpc
 import peft
 
 from benchmarks.cpu.rounds import LARGE, SMALL, header, load, medians, random_prompts, row
+from benchmarks.sessions import beams, decoding
 from tests.support.processes import Service, stack
 from tests.support.tiny_models import load_reference
 from tokenloom.executor.v1 import executor_pb2, executor_pb2_grpc
@@ -42,8 +43,11 @@ EXPLAIN = [{"role": "user", "content": "Explain how a hash table works, and when
 
 
 def _compare(label, rounds, without, with_it, *more):
-    before, after = medians(rounds, without, with_it)
-    row(label, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}", *(cell() for cell in more))
+    _ratio(label, *medians(rounds, without, with_it), *(cell() for cell in more))
+
+
+def _ratio(label, before, after, *more):
+    row(label, f"{before:.1f}", f"{after:.1f}", f"{after / before:.2f}", *more)
 
 
 def _serve16(service, overrides, number):
@@ -112,6 +116,21 @@ def _acceptance(service, before):
     return f"{accepted / drafted:.0%} of {drafted}" if drafted else "none drafted"
 
 
+def sessions(rounds):
+    header("Sessions, tokens a second", "Generate or transformers", "Session", "Ratio")
+    for model in (SMALL, LARGE):
+        with stack(model, *QUIET) as service:
+            found = decoding(service.address, rounds=3 * rounds)
+            assert found["same_tokens"]
+            rates = found["tokens_per_second"]
+            for way in ("pipelined", "round_trip"):
+                _ratio(f"{_size(model)}, {way.replace('_', ' ')}", rates["generate"], rates[way])
+            if model == SMALL:
+                found = beams(service.address, model, length=32, rounds=rounds)
+                assert found["same_beams"]
+                _ratio("135M, four beams", *(32 / found["seconds"][by] for by in ("transformers", "session")))
+
+
 def footprint(rounds):
     header("Seconds to start", "Executor's peak under serve16, MB", "Frontend's, MB")
     with stack(SMALL, *QUIET):
@@ -125,4 +144,4 @@ def footprint(rounds):
     row(f"{seconds:.1f}", f"{peaks['executor'] / 1e6:.0f}", f"{peaks['frontend'] / 1e6:.0f}")
 
 
-SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, footprint)}
+SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, sessions, footprint)}
