@@ -1,6 +1,7 @@
 """What each feature costs or gains, against the same server without it."""
 
 import json
+import re
 import tempfile
 import time
 from functools import partial
@@ -37,7 +38,8 @@ PASSAGE = (
     "the roof and clear the weir. The owner's daughter keeps the accounts, and says that the mill has "
     "never once failed to pay its wages."
 )
-REWRITE = [{"role": "user", "content": f"Repeat this text, changing 'mill' to 'factory':\n\n{PASSAGE}"}]
+MISSPELT = re.sub(r"\b(narr|hundr|bef|twel|fin|sum|wash)\w", r"\1", PASSAGE)
+REWRITE = [{"role": "user", "content": f"Correct the spelling mistakes in this text:\n\n{MISSPELT}"}]
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 EXPLAIN = [{"role": "user", "content": "Explain how a hash table works, and when to use one."}]
 
