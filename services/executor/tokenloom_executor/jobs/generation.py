@@ -101,21 +101,23 @@ class Generation(CachedJob):
                 return False
             pages.append(self.pool.take())
         token = tokens[slot] if slot < known else ~self.draw
-        state = step.add_pass((token,), slot, pages, self.request.adapter_slot)
+        self.planned = end = slot + 1
+        adapter = self.request.adapter_slot
+        self.draw = step.add_decode(token, slot, pages, adapter, self.record, end - self.prompt_length)
+        step.entries.append((self, self.draw, end))
         if self.late:
-            self.add_outputs(step, state, slot, 1)
-        else:
-            self.draw = step.add_draw(state, self.record, slot + 1 - self.prompt_length)
-        self.planned = slot + 1
-        step.entries.append((self, self.draw, slot + 1))
+            self._finish_later(step, end)
         return True
 
     def add_outputs(self, step: Step, state: int, slot: int, count: int) -> int:
         self.draw = step.add_draw(state, self.record, slot + 1 - self.prompt_length)
         if self.late:
-            step.words_left -= self.words_per_output()
-            step.late.append((self, self.draw, slot + 1))
+            self._finish_later(step, slot + 1)
         return self.draw
+
+    def _finish_later(self, step: Step, end: int) -> None:
+        step.words_left -= self.words_per_output()
+        step.late.append((self, self.draw, end))
 
     def finish_draws(self, draws: Draws, first: int, end: int) -> None:
         try:

@@ -3,10 +3,13 @@
 A buffer's lists start at a fixed place and its per-row fields end there, so the part in use is contiguous.
 """
 
+import struct
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -23,6 +26,11 @@ _SETTINGS_WORDS = SAMPLE_SETTINGS.itemsize // 4
 def _stride(count: int) -> int:
     """Keeps every field aligned to 16 bytes."""
     return count // 4 * 4 + 4
+
+
+def _packed(values: list[int], code: str = "i") -> npt.NDArray[Any]:
+    """Several times quicker than numpy's own conversion of a list."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
 
 
 class BatchStaging:
@@ -43,16 +51,17 @@ class BatchStaging:
         tokens, positions, slots, cache_slots, page_starts, mask_starts, mask_counts = fields[:7, :rows]
         pass_starts, row_adapters, waiting_rows, awaited_draws = fields[7:]
 
-        counts, first_slots, first_pages, pass_adapters = np.array(plan.passes, np.int32).reshape(-1, 4).T
+        counts, first_slots, first_pages, pass_adapters = _packed(plan.passes).reshape(-1, 4).T
         pass_starts[1 : len(counts) + 1] = counts.cumsum()
         pass_starts[len(counts) + 1 :] = rows
-        tokens[:] = plan.tokens
-        slots[:] = self._row_numbers[:rows] + (first_slots - pass_starts[: len(counts)]).repeat(counts)
-        positions[:] = slots
-        page_starts[:] = first_pages.repeat(counts)
+        tokens[:] = _packed(plan.tokens)
+        if len(counts) < rows:
+            first_slots = self._row_numbers[:rows] + (first_slots - pass_starts[: len(counts)]).repeat(counts)
+            first_pages, pass_adapters = first_pages.repeat(counts), pass_adapters.repeat(counts)
+        positions[:] = slots[:] = first_slots
+        page_starts[:], row_adapters[:rows] = first_pages, pass_adapters
         cache_slots[:] = lists[page_starts + slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
         fields[3, rows:] = PADDING_SLOT
-        row_adapters[:rows] = pass_adapters.repeat(counts)
         if plan.positions:
             positions[list(plan.positions)] = list(plan.positions.values())
         if plan.masks:
@@ -93,11 +102,11 @@ class DrawStaging:
         host, count = self._mirror.next_host(), len(draws.states)
         start, middle = self._bounds(size)
         states = host[start : start + size]
-        states[:count], states[count:] = draws.states, draws.states[0]
+        states[:count], states[count:] = _packed(draws.states), draws.states[0]
         words = host[middle : middle + size * _SETTINGS_WORDS].reshape(size, -1)
         words[:count] = np.frombuffer(draws.settings, np.int32).reshape(count, -1)
         keys = words.view(SAMPLE_SETTINGS)["key"][:count, 0]
-        keys[:] = split_mix(keys, np.array(draws.positions, np.uint64))
+        keys[:] = split_mix(keys, _packed(draws.positions, "Q"))
         words[count:] = words[0]
         end = self._lists_start + len(draws.lists)
         host[self._lists_start : end] = draws.lists

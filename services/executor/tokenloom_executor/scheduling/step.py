@@ -47,6 +47,23 @@ class Step:
         self.draws_left -= 1
         return index
 
+    def add_decode(
+        self, token: int, slot: int, pages: "array[int]", adapter: int, record: bytes, position: int
+    ) -> int:
+        """A pass of one row and its draw, in one call, since most steps hold little else."""
+        plan, draws = self.plan, self.draws
+        index = len(draws.states)
+        draws.states.append(self.first_row_state + len(plan.tokens))
+        draws.positions.append(position)
+        draws.settings += record
+        plan.passes += (1, slot, len(plan.lists), adapter)
+        plan.tokens.append(token)
+        plan.lists += pages
+        self.rows_left -= 1
+        self.draws_left -= 1
+        self.words_left -= len(pages)
+        return index
+
     def copy_page(self, target: int, source: int) -> None:
         edits = self.plan.edits
         last = edits[-1] if edits else None
