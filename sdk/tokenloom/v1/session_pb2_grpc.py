@@ -63,6 +63,7 @@ class SessionServiceServicer(object):
 
         A failed request changes nothing and halts its queue: later requests there fail with
         QUEUE_HALTED until resume_queue, so that none runs on a state that its sender didn't expect.
+        The one exception is MODEL_FAILED with no page free: slots being overwritten become unwritten.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
