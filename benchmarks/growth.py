@@ -28,9 +28,10 @@ def executor_cases():
         rig.settle()
 
     def cached_prefixes(size):
-        rig = idle_rig(4 * size)
-        for number in [*range(size)] * 2:
-            rig.run([number] * 40, 1)
+        rig = idle_rig(size)
+        # Each is found once, and the pool holds a third of them, so most are evicted later.
+        for number in range(2 * size):
+            rig.run([number // 2] * 40, 1)
 
     return [(prompt, 12_000), (output, 1000), (streams, 500), (cached_prefixes, 300)]
 

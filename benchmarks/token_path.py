@@ -54,7 +54,7 @@ class StandIn(Runner):
         results = np.zeros(rows, SAMPLE_RESULT)
         results["token"] = token
         time.sleep(max(end - time.perf_counter(), 0))
-        self._step_ends[token] = time.perf_counter()
+        self._step_ends[token] = end
         return Outcome(results, [token] * rows, [])
 
     def recover(self, error):
@@ -89,6 +89,7 @@ def measure(frontend, executor_pid, step_ends, streams, tokens):
     if streams == 1:
         # From the last step that ended before each message came, which assumes delays below a step.
         (trace,) = report.traces
+        assert trace.arrivals[-1] - step_ends[trace.token_ids[-1]] < STEP_SECONDS, "the machine is too busy"
         ends = sorted(step_ends[token] for token in trace.token_ids)
         delays = [arrival - ends[np.searchsorted(ends, arrival) - 1] for arrival in trace.arrivals]
         figures["step end to client, median ms"] = round(statistics.median(delays) * 1e3, 3)

@@ -30,6 +30,7 @@ def load(service, prompts, tokens, overrides=None, concurrency=None, cached=Fals
         service.address, prompts, tokens, concurrency=concurrency or len(prompts), overrides=messages
     )
     assert not report.failures, report.failures
+    assert cached or not report.cached_tokens
     assert report.output_tokens == tokens * len(prompts)
     return report
 

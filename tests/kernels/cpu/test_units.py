@@ -29,7 +29,7 @@ UNITS = {
 
 
 def inner_loops(unit):
-    """A module with the tallest tile of every format, and attention's loops."""
+    """A module with the tallest tile of every width and format, and attention's loops."""
     module = ir.Module()
     kinds = [kind.as_pointer() for kind in (F32, I8, I16, I32, I64)]
     function = ir.Function(module, ir.FunctionType(VOID, kinds), "loops")
@@ -40,8 +40,10 @@ def inner_loops(unit):
         rows, tile = Rows(floats, words[9]), linear.Tile(*numbers[:5])
         job = linear.Product(rows, rows, weights, floats, *numbers)
         for format in WeightFormat:
-            height = linear.tiling_for(format, unit).rows
-            linear.emit_tile(job, tile, Lookahead(*numbers[:2]), format, height)
+            tiling = linear.tiling_for(format, unit)
+            tallest = {tiling.width(height): height for height in range(1, tiling.rows + 1)}
+            for height in tallest.values():
+                linear.emit_tile(job, tile, Lookahead(*numbers[:2]), format, height)
         head = attention_tiles.Head(halves, *numbers[:3], pages, numbers[3])
         span = attention_tiles.Span(*numbers[4:8])
         attention_tiles.score(floats, rows, Value(I64(3)), head, span)

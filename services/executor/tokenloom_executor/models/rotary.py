@@ -64,7 +64,8 @@ def read_rotary(rope: Config, head_size: int, context_length: int) -> Rotary:
         )
     if (theta := rope.number("rope_theta", 10_000)) <= 1:
         raise rope.error("rope_theta", f"must be above 1, not {theta}")
-    frequencies = theta ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    # In Python, since torch's powers differ in the last bit from one vector unit to another.
+    frequencies = torch.tensor([theta ** -(n / width) for n in range(0, width, 2)], dtype=torch.float64)
     if rope.has("frequency_divisors"):
         # How GGUF stores Llama 3's scaling.
         frequencies /= _per_pair(rope, "frequency_divisors", frequencies)
