@@ -20,7 +20,7 @@ test: install .venv/has-test
 test-kernels: install .venv/has-test
 	$(BIN)/pytest tests/kernels $(ARGS)
 
-# mypy reads the types of test-only packages such as pydantic.
+# mypy reads the types of optional packages such as matplotlib.
 lint: install .venv/has-test .venv/has-lint
 	scripts/lint.sh
 
@@ -67,6 +67,6 @@ $(BIN)/pip:
 	$(PIP) --quiet --group $*
 	@touch $@
 
-# Editable, so it never needs installing again.
-$(BIN)/tokenloom: | .venv/has-runtime
+# Editable, so it needs installing again only when the list of packages changes.
+$(BIN)/tokenloom: pyproject.toml | .venv/has-runtime
 	$(PIP) --quiet --quiet --no-deps --editable .

@@ -1,6 +1,6 @@
 """Times whole steps of a model on the CPU kernels, with no scheduler or RPC around them.
 
-python benchmarks/cpu_kernels.py --quantize q8_0 decode serve16
+python -m benchmarks.cpu_kernels --quantize q8_0 decode serve16
 """
 
 import argparse
@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom_executor.models import load_model
-from tokenloom_executor.models.interface import Model
+from tests.support.direct_model import context_for
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.models.loading import load_model
+from tokenloom_executor.models.model import Model
 from tokenloom_kernels.cpu import CpuKernels
 from tokenloom_kernels.interface import Adapters, Batch
 from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
@@ -68,10 +69,12 @@ def make_step(model: Model, kernels: CpuKernels, load: Workload) -> Callable[[],
     batch = make_batch(load)
     if load.adapters:
         batch = replace(batch, adapters=make_adapters(model, load))
-    cache = kernels.new_cache(model.shape.layers, len(batch.lists), model.shape.heads).fill_(0.1)
+    context = context_for(model, batch, len(batch.lists))
+    for cache in context.caches.values():
+        cache.keys_and_values.fill_(0.1)
     records = np.zeros((load.streams, 1), SAMPLE_SETTINGS)
     records["token_count"], records["temperature"], records["top_p"] = (
-        model.shape.vocab_size,
+        model.embedding.vocab_size,
         load.temperature,
         0.95,
     )
@@ -79,8 +82,8 @@ def make_step(model: Model, kernels: CpuKernels, load: Workload) -> Callable[[],
     results = torch.zeros(load.streams, SAMPLE_RESULT.itemsize // 4, dtype=torch.int32)
 
     def work() -> None:
-        last_rows = model.forward(model.embed(batch.tokens), batch, cache)[load.rows - 1 :: load.rows]
-        kernels.sample(model.logits(last_rows), settings, batch.lists, results)
+        last_rows = model.forward(model.embedding(batch.tokens), context)[load.rows - 1 :: load.rows]
+        kernels.sample(model.embedding.logits(last_rows), settings, batch.lists, results)
 
     return lambda: kernels.replay(len(batch.tokens), work, work)
 
@@ -94,8 +97,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2, help="for each workload")
     flags = parser.parse_args()
     kernels = CpuKernels(flags.threads)
-    model = load_model(ExecutorSettings(model=flags.model, quantize=flags.quantize), kernels, None)
-    print(f"{model.weight_format} weights, {kernels.threads} threads")
+    model = load_model(ExecutorSettings(model=flags.model, quantize=flags.quantize), kernels)
+    print(f"--quantize {flags.quantize}, {kernels.threads} threads")
     print(f"{'':14}{'best ms':>10}{'median ms':>10}{'tokens/s':>10}")
     for name in flags.workloads:
         load = WORKLOADS[name]

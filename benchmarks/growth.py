@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.cpu.rounds import SMALL, header, row
 from benchmarks.host_step import idle_rig
-from tokenloom.internal.frontend_settings import FrontendSettings
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.text import load_text
 
 

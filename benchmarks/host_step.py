@@ -7,13 +7,15 @@ import argparse
 import gc
 import statistics
 import time
+from types import SimpleNamespace
 
 import torch
 
-from tests.support.toy_runner import Rig
-from tokenloom_executor.models.interface import Shape
+from tests.support.toy_runner import Rig, toy_layout
+from tokenloom_executor.layers import Scope
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.plan import Limits
+from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.interface import Heads
 from tokenloom_kernels.reference import ReferenceKernels
 
@@ -26,15 +28,14 @@ class NoKernels(ReferenceKernels):
 
 
 class NoModel:
-    shape = Shape(VOCAB_SIZE, 1, 1, Heads(1, 1, 1, 1.0), 8192)
-    config_digest, pools_by_mean, recordable = b"", False, True
-
-    def key_frequencies(self):
-        return None
+    config_digest, pools_by_mean, rotaries, cache_layout = b"", False, (), toy_layout()
+    scope = Scope(NoKernels(), Shard())
+    attention_layers = (SimpleNamespace(heads=Heads(1, 1, 1, 1.0)),)
 
 
 def idle_rig(pages):
-    runner = ModelRunner(NoModel(), NoKernels(), Limits(pages, 0, 1 << 20, VOCAB_SIZE, 1, 8192, 256, 1 << 22))
+    limits = Limits(NoModel.cache_layout, pages, 0, 1 << 20, VOCAB_SIZE, 1, 8192, 256, 1 << 22)
+    runner = ModelRunner(NoModel(), NoModel.scope.kernels, limits)
     runner.overlaps = True
     runner._result_rows.zero_()
     rig = Rig(runner, token_count=VOCAB_SIZE)
@@ -46,7 +47,7 @@ def measure(requests, prompt_length, steps=128):
     rig = idle_rig(requests * (prompt_length + 2 * steps) // 8)
     for number in range(requests):
         rig.generate([number] * (prompt_length - number % 16), 1 << 16, sampling={"top_p": 0.9})
-    while rig.scheduler.waiting or rig.scheduler.filling:
+    while rig.scheduler.waiting or rig.scheduler.prefilling:
         rig.turn()
     gc.freeze()
     times = []

@@ -12,13 +12,14 @@ import numpy as np
 import psutil
 
 from tests.support.processes import Service, free_port
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.model_files import ModelFiles
+from tests.support.toy_runner import toy_layout
 from tokenloom.v1.inference_pb2 import GenerateRequest
 from tokenloom_cli.bench.load import run_load
+from tokenloom_common.model_files import ModelFiles
+from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.main import serve
 from tokenloom_executor.running.interface import ModelFacts, Runner
-from tokenloom_executor.scheduling.plan import Limits, Outcome
+from tokenloom_executor.scheduling.plan import Limits, StepOutput
 from tokenloom_kernels.layout import SAMPLE_RESULT
 
 # Only its tokenizer is used.
@@ -37,7 +38,7 @@ class StandIn(Runner):
         files = ModelFiles(MODEL)
         self.facts = ModelFacts(files.config_digest())
         self.limits = Limits(
-            40000, 0, 8192, files.read_json("config.json")["vocab_size"], 1, 8192, 1024, 1 << 20
+            toy_layout(), 40000, 0, 8192, files.read_json("config.json")["vocab_size"], 1, 8192, 1024, 1 << 20
         )
         self._step_ends, self._steps, self._busy_until, self._count = step_ends, deque(), 0.0, 0
 
@@ -55,7 +56,7 @@ class StandIn(Runner):
         results["token"] = token
         time.sleep(max(end - time.perf_counter(), 0))
         self._step_ends[token] = end
-        return Outcome(results, [token] * rows, [])
+        return StepOutput(results, [token] * rows, [])
 
     def recover(self, error):
         raise error

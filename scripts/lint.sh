@@ -7,8 +7,8 @@ stubs_are_fresh() (
   fresh=$(mktemp -d)
   trap 'rm -rf "$fresh"' EXIT
   scripts/stubs.sh "$fresh" || exit
-  sums() { (cd "$1" && find tokenloom -name '*_pb2*.py*' ! -name '*.pyc' -exec cksum {} + | sort -k3); }
-  diff <(sums sdk) <(sums "$fresh") || { echo "The stubs are stale: run 'make stubs'."; exit 1; }
+  sums() { (cd "$1" && find sdk/tokenloom common -name '*_pb2*.py*' ! -name '*.pyc' -exec cksum {} + | sort -k3); }
+  diff <(sums .) <(sums "$fresh") || { echo "The stubs are stale: run 'make stubs'."; exit 1; }
 )
 
 failed=()

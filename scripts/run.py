@@ -8,9 +8,9 @@ import sys
 import time
 
 import tokenloom
-from tokenloom.internal.startup import StartupError
-from tokenloom.internal.transport import check_port
 from tokenloom_cli.remote import print_error, printable
+from tokenloom_common.failures import StartupError
+from tokenloom_common.ports import check_port
 
 TOKENLOOM = [sys.executable, "-m", "tokenloom_cli"]
 QUESTION = "What does a weaver do? Answer in one sentence."

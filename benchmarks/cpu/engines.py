@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from benchmarks.cpu import peers
 from benchmarks.cpu.rounds import LARGE, SMALL, header, medians, random_prompts, row
 from tests.support.gguf_weights import as_type, write_gguf
-from tokenloom.internal.model_files import ModelFiles
+from tokenloom_common.model_files import ModelFiles
 
 
 class Workload(NamedTuple):

@@ -14,7 +14,7 @@ from benchmarks.cpu.rounds import LARGE, SMALL, header, load, medians, random_pr
 from benchmarks.sessions import beams, decoding
 from tests.support.processes import Service, stack
 from tests.support.tiny_models import load_reference
-from tokenloom.executor.v1 import executor_pb2, executor_pb2_grpc
+from tokenloom_common import executor_pb2, executor_pb2_grpc
 
 QUIET = ["--device", "cpu", "--log-level", "warning"]
 PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "city": {"type": "string"}}

@@ -5,8 +5,9 @@ from torch.profiler import profile
 
 from benchmarks.gpu.kernels import Attention, Sampling
 from benchmarks.gpu.serving import CONTEXT_LENGTH, Workload
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom_executor.models import load_model
+from tests.support.direct_model import context_for
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.models.loading import load_model
 from tokenloom_kernels.layout import SAMPLE_RESULT
 from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, scattered_passes
 
@@ -25,17 +26,20 @@ def profiles(rig):
 def _decode_step(rig, name, reproducible):
     """One step from the middle of the serving workload, recorded as the executor records it."""
     work, kernels = Workload(rig, name), rig.kernels(reproducible)
-    model = load_model(ExecutorSettings(model=str(work.folder), random_weights=True), kernels, CONTEXT_LENGTH)
+    settings = ExecutorSettings(model=str(work.folder), random_weights=True, context_length=CONTEXT_LENGTH)
+    model = load_model(settings, kernels)
     passes, pages = scattered_passes([(work.input_tokens + work.output_tokens // 2, 1)] * work.streams)
     batch = make_batch(passes, rig.device)
-    cache = kernels.new_cache(model.shape.layers, pages, model.shape.heads).normal_()
+    context = context_for(model, batch, pages)
+    for cache in context.caches.values():
+        cache.keys_and_values.normal_()
     draws = [Draw({"temperature": 0})] * work.streams
-    settings, lists = make_settings(draws, model.shape.vocab_size, rig.device)
+    settings, lists = make_settings(draws, model.embedding.vocab_size, rig.device)
     results = lists.new_zeros(work.streams, SAMPLE_RESULT.itemsize // 4)
 
     def step():
-        hidden = model.forward(model.embed(batch.tokens), batch, cache)
-        kernels.sample(model.logits(hidden), settings, lists, results)
+        hidden = model.forward(model.embedding(batch.tokens), context)
+        kernels.sample(model.embedding.logits(hidden), settings, lists, results)
 
     return lambda: kernels.replay(work.streams, "step", step)
 

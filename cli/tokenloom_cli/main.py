@@ -6,21 +6,25 @@ from typing import Annotated
 import typer
 
 import tokenloom
-from tokenloom.internal.startup import StartupError
-from tokenloom_cli import chat, health, lifeline, services, stats
+from tokenloom_cli import chat, health, services, stats
 from tokenloom_cli.bench.command import bench
+from tokenloom_cli.flags import GroupedCommand
+from tokenloom_common.failures import StartupError
 
 # Typer's own tracebacks can print local variables, and those hold prompts.
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-app.command()(services.up)
-app.command()(services.frontend)
-app.command()(services.executor)
-app.command()(chat.chat)
-app.command()(health.health)
-app.command()(stats.stats)
-app.command()(bench)
+for command in (
+    services.up,
+    services.frontend,
+    services.executor,
+    chat.chat,
+    health.health,
+    stats.stats,
+    bench,
+):
+    app.command(cls=GroupedCommand)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -39,13 +43,8 @@ def _root(
 
 
 def main() -> None:
-    supervisor = lifeline.attach()
     try:
         app(prog_name="tokenloom")
     except StartupError as error:
-        line = " ".join(str(error).split())
-        if supervisor is None:
-            print(f"error: {line}", file=sys.stderr)
-        else:
-            lifeline.report(supervisor, line)
+        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(1)

@@ -10,23 +10,24 @@ from typing import Any
 import typer
 
 import tokenloom
-from tokenloom.internal.settings import setting
 from tokenloom_cli import flags
+from tokenloom_common.settings import flag_group
 
 # Control characters but tab and newline, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # HOST:PORT, or one of gRPC's own targets. It would take a URL for a host name, and a lone host for port 443.
 _ADDRESS = re.compile(r"(dns|unix|ipv4|ipv6):.+|[^/\s]+:\d{1,5}")
+_connection = flag_group("Connection")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Remote:
-    address: str = setting("The service's HOST:PORT.", default="127.0.0.1:50051")
-    token: str | None = setting("A token of the frontend's --auth-file.", default=None, repr=False)
-    tls: bool = setting("Use TLS. Any of the next three files implies it.", default=False)
-    ca_file: str | None = setting("The CA to trust, as PEM. Default: the public roots.", default=None)
-    cert_file: str | None = setting("This client's certificate, for mutual TLS.", default=None)
-    key_file: str | None = setting("That certificate's key.", default=None)
+    address: str = _connection("127.0.0.1:50051", "The service's HOST:PORT.")
+    token: str | None = _connection(None, "A token of the frontend's --auth-file.")
+    tls: bool = _connection(False, "Use TLS. Any of the next three files implies it.")
+    ca_file: str | None = _connection(None, "The CA to trust, as PEM. Default: the public roots.")
+    cert_file: str | None = _connection(None, "This client's certificate, for mutual TLS.")
+    key_file: str | None = _connection(None, "That certificate's key.")
 
     def client_arguments(self) -> dict[str, Any]:
         files = {"ca": self.ca_file, "cert": self.cert_file, "key": self.key_file}

@@ -1,28 +1,30 @@
 """`tokenloom up`: starts both services, restarts a dead executor, and stops them in order."""
 
+import asyncio
 import contextlib
-import dataclasses
-import queue
+import os
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from typing import Any
 
 import structlog
 
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.logs import configure_logs
-from tokenloom.internal.startup import StartupError
-from tokenloom.internal.transport import check_port, join_address
-from tokenloom_cli.child import Child
+from tokenloom_cli import child
+from tokenloom_common.children import start_child
+from tokenloom_common.failures import StartupError
+from tokenloom_common.logs import configure_logs
+from tokenloom_common.ports import check_port
+from tokenloom_common.settings import ExecutorSettings, FrontendSettings, ServiceSettings
 
 LOOPBACK = "127.0.0.1"
 # The pause before each restart in a row. After the last, `up` gives up.
 RESTART_PAUSES_SECONDS = (0.0, 0.25, 0.5, 1.0, 2.0)
-# An executor that served this long ends the row.
-STEADY_SECONDS = 60.0
+# An executor that served this long resets the count of restarts.
+HEALTHY_SECONDS = 60.0
 # What a service gets to exit, after any draining.
 EXIT_SECONDS = 10.0
 
@@ -35,10 +37,8 @@ def supervise(frontend: FrontendSettings, executor: ExecutorSettings) -> None:
     # Before anything downloads a model.
     check_port(frontend.host, frontend.port)
     with _private_port(other_than=frontend.port) as port:
-        _Supervisor(
-            dataclasses.replace(frontend, executor=(join_address(LOOPBACK, port),)),
-            dataclasses.replace(executor, host=LOOPBACK, port=port),
-        ).run()
+        frontend = replace(frontend, executor=(f"{LOOPBACK}:{port}",))
+        asyncio.run(_run(frontend, replace(executor, host=LOOPBACK, port=port)))
 
 
 @contextlib.contextmanager
@@ -57,80 +57,60 @@ def _private_port(other_than: int) -> Iterator[int]:
         yield port
 
 
-class _Supervisor:
-    def __init__(self, frontend: FrontendSettings, executor: ExecutorSettings) -> None:
-        self._drain_seconds = frontend.drain_seconds
-        self._executor_settings = executor
-        # Unlike an Event, a SimpleQueue may be used in a signal handler.
-        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._signals = 0
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._on_signal)
-        self._executor = self._start_executor()
-        self._frontend = Child("frontend", frontend, self._wake)
+class _Service:
+    def __init__(self, command: str, settings: ServiceSettings) -> None:
+        self.ready_at: float | None = None
+        self._command = command
+        self._process, reports = start_child(child.__name__, command, asdict(settings))
+        # Its result says why the process ended.
+        self.ended = asyncio.create_task(asyncio.to_thread(self._follow, reports))
 
-    def run(self) -> None:
-        try:
-            self._keep_running()
-        finally:
-            # The frontend goes first: its open calls need the executor to finish.
-            self._stop(self._frontend, self._drain_seconds + EXIT_SECONDS)
-            if self._executor.ready_at is not None:
-                self._stop(self._executor, EXIT_SECONDS)
-            # One that is still loading has no work to finish, and may be deaf for minutes.
-            self._executor.kill()
+    async def stop(self, seconds: float, hurry: asyncio.Future[None]) -> None:
+        """Asks it to exit, and after `seconds` kills it with anything that it started."""
+        self._process.terminate()
+        if seconds and not await _first_of(self.ended, hurry, timeout=seconds):
+            log.warning("killing a service that did not stop in time", command=self._command)
+        if not self.ended.done():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+        await self.ended
 
-    def _keep_running(self) -> None:
-        restarts = 0
-        while True:
-            self._wait(lambda: self._should_end() or self._executor.ended.is_set())
-            if self._should_end():
-                break
-            dead = self._executor
-            if dead.ready_at is None and restarts == 0:
-                raise StartupError(dead.failure)
-            if dead.ready_at is not None and time.monotonic() - dead.ready_at >= STEADY_SECONDS:
+    def _follow(self, reports: socket.socket) -> str:
+        with reports, reports.makefile(encoding="utf-8") as lines:
+            if (line := lines.readline().strip()) == child.READY:
+                self.ready_at, line = time.monotonic(), lines.readline().strip()
+            status = self._process.wait()
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return line or f"the {self._command} {how}"
+
+
+async def _run(frontend_settings: FrontendSettings, settings: ExecutorSettings) -> None:
+    loop = asyncio.get_running_loop()
+    stop, hurry = loop.create_future(), loop.create_future()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A second signal cuts the wait short.
+        loop.add_signal_handler(number, lambda: hurry.cancel() if stop.done() else stop.cancel())
+    executor, frontend, restarts = _Service("executor", settings), _Service("frontend", frontend_settings), 0
+    try:
+        while not await _first_of(stop, frontend.ended, executor.ended) & {stop, frontend.ended}:
+            cause = executor.ended.result()
+            if executor.ready_at is None and restarts == 0:
+                raise StartupError(cause)
+            if executor.ready_at is not None and time.monotonic() - executor.ready_at >= HEALTHY_SECONDS:
                 restarts = 0
             if restarts == len(RESTART_PAUSES_SECONDS):
-                raise StartupError(f"giving up after {restarts} restarts in a row: {dead.failure}")
-            log.warning("restarting the executor", cause=dead.failure)
-            if self._wait(self._should_end, RESTART_PAUSES_SECONDS[restarts]):
-                break
-            restarts += 1
-            self._executor = self._start_executor()
-        if not self._signals:
-            raise StartupError(self._frontend.failure)
+                raise StartupError(f"giving up after {restarts} restarts in a row: {cause}")
+            log.warning("restarting the executor", cause=cause)
+            if not await _first_of(stop, frontend.ended, timeout=RESTART_PAUSES_SECONDS[restarts]):
+                executor, restarts = _Service("executor", settings), restarts + 1
+        if not stop.done():
+            raise StartupError(frontend.ended.result())
+    finally:
+        # The frontend goes first, since its open calls need the executor to finish.
+        await frontend.stop(settings.drain_seconds + EXIT_SECONDS, hurry)
+        # An executor that is still loading has no work to finish, and may ignore a signal for minutes.
+        await executor.stop(EXIT_SECONDS if executor.ready_at else 0, hurry)
 
-    def _should_end(self) -> bool:
-        return self._signals > 0 or self._frontend.ended.is_set()
 
-    def _start_executor(self) -> Child:
-        settings = self._executor_settings
-        child = Child("executor", settings, self._wake)
-        child.watch_health(settings.host, settings.port)
-        return child
-
-    def _stop(self, child: Child, seconds: float) -> None:
-        """A second Ctrl-C cuts the wait short."""
-        child.process.terminate()
-        if not self._wait(lambda: child.ended.is_set() or self._signals > 1, seconds):
-            log.warning("killing a service that did not stop in time", command=child.command)
-        child.kill()
-
-    def _wait(self, condition: Callable[[], bool], seconds: float = float("inf")) -> bool:
-        deadline = time.monotonic() + seconds
-        while not condition():
-            remaining = deadline - time.monotonic()
-            if remaining <= 0:
-                return False
-            # Bounded, because a signal that another thread receives doesn't wake this one.
-            with contextlib.suppress(queue.Empty):
-                self._wakeups.get(timeout=min(remaining, 0.5))
-        return True
-
-    def _wake(self) -> None:
-        self._wakeups.put(None)
-
-    def _on_signal(self, *_: object) -> None:
-        self._signals += 1
-        self._wake()
+async def _first_of(*futures: asyncio.Future[Any], timeout: float | None = None) -> set[asyncio.Future[Any]]:
+    return (await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED))[0]

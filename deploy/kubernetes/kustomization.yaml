@@ -12,5 +12,5 @@ configMapGenerator:
 
 # Build these from the Dockerfile, and give each a newName in your own registry.
 images:
-  - {name: tokenloom-frontend, newTag: 0.1.0}
-  - {name: tokenloom-executor-cuda, newTag: 0.1.0}
+  - {name: tokenloom-frontend, newTag: 0.2.0}
+  - {name: tokenloom-executor-cuda, newTag: 0.2.0}

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.interface import WeightFormat
+from .interface import WeightFormat
 
 BLOCK_SIZE = 32
 BLOCK_BYTES = {WeightFormat.Q8_0: 2 + BLOCK_SIZE, WeightFormat.Q4_0: 2 + BLOCK_SIZE // 2}

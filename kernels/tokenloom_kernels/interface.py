@@ -8,7 +8,7 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.layout import PAGE_SIZE
+from .layout import PAGE_SIZE
 
 
 class WeightFormat(Enum):

@@ -14,7 +14,7 @@ NO_TOKEN = -1
 # How to draw one token. Each `*_start` is an offset into the step's `lists`.
 SAMPLE_SETTINGS = np.dtype(
     [
-        ("key", "u8"),  # from draw_keys
+        ("key", "u8"),  # SplitMix64 of the seed, the choice and the position
         ("temperature", "f4"),  # 0 is greedy
         ("top_p", "f4"),  # 1 keeps all
         ("min_p", "f4"),  # 0 keeps all
@@ -57,8 +57,3 @@ def split_mix(state: Bits, counter: Bits) -> Bits:
     bits = (bits ^ (bits >> np.uint64(30))) * MIX_MULTIPLIERS[0]
     bits = (bits ^ (bits >> np.uint64(27))) * MIX_MULTIPLIERS[1]
     return bits ^ (bits >> np.uint64(31))
-
-
-def draw_keys(seeds: Bits, choices: Bits, positions: Bits) -> Bits:
-    """All the randomness of each draw. A position is how many tokens the choice already has."""
-    return split_mix(split_mix(split_mix(seeds, np.zeros_like(seeds)), choices), positions)

@@ -8,19 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_kernels.blocks import dequantize
-from tokenloom_kernels.interface import (
-    Activation,
-    Adapters,
-    Batch,
-    Heads,
-    Kernels,
-    Norm,
-    Weight,
-    WeightFormat,
-)
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
-from tokenloom_kernels.reference_sampler import sample_row
+from .blocks import dequantize
+from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
+from .reference_sampler import sample_row
 
 
 class ReferenceKernels(Kernels):

@@ -3,7 +3,7 @@
 import numpy as np
 import numpy.typing as npt
 
-from tokenloom_kernels.layout import NO_TOKEN, split_mix
+from .layout import NO_TOKEN, split_mix
 
 Floats = npt.NDArray[np.float32]
 Ints = npt.NDArray[np.int32]

@@ -7,10 +7,10 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
-from tokenloom_kernels.layout import SAMPLE_RESULT
-from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
+from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
+from .layout import SAMPLE_RESULT
+from .reference import ReferenceKernels
+from .synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
 
 
 class KernelMismatch(Exception):

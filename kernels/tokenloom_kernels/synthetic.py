@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE
-from tokenloom_kernels.interface import Batch, WeightFormat
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS
+from .blocks import BLOCK_BYTES, BLOCK_SIZE
+from .interface import Batch, WeightFormat
+from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS
 
 _ROW_FIELDS = ("tokens", "positions", "slots", "cache_slots", "page_starts", "mask_starts", "mask_counts")
 

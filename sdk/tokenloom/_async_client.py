@@ -7,20 +7,11 @@ from typing import Self, TypeVar, Unpack, cast
 
 import grpc
 
-from tokenloom import _calls
+from tokenloom import _calls, _options
 from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
 from tokenloom._errors import TokenloomError, from_rpc_error, make_error
-from tokenloom._options import (
-    CallOptions,
-    ChatOptions,
-    DetokenizeOptions,
-    EmbedOptions,
-    GenerateOptions,
-    ModelOptions,
-    Prompt,
-    ScoreOptions,
-)
+from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._results import Embeddings, Generation, Scores
 from tokenloom._streams import AsyncStream, task_is_cancelled
 from tokenloom.v1 import admin_pb2, inference_pb2
@@ -62,14 +53,16 @@ class AsyncClient(BaseClient):
         """The log-probability of each continuation of the prompt."""
         return await self._run(_calls.score(prompt, continuations, options))
 
-    async def embed(self, inputs: Iterable[Prompt], **options: Unpack[EmbedOptions]) -> Embeddings:
+    async def embed(self, inputs: Iterable[Prompt], **options: Unpack[_options.EmbedOptions]) -> Embeddings:
         return await self._run(_calls.embed(inputs, options))
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this prompt."""
         return await self._run(_calls.tokenize(prompt, options))
 
-    async def detokenize(self, token_ids: Iterable[int], **options: Unpack[DetokenizeOptions]) -> str:
+    async def detokenize(
+        self, token_ids: Iterable[int], **options: Unpack[_options.DetokenizeOptions]
+    ) -> str:
         return await self._run(_calls.detokenize(token_ids, options))
 
     async def list_models(self, **options: Unpack[CallOptions]) -> list[inference_pb2.Model]:
@@ -126,7 +119,7 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.aclose()
 
-    async def _run(self, call: _calls.Call[T]) -> T:
+    async def _run(self, call: _calls.UnaryCall[T]) -> T:
         try:
             response = await self._start(call)
         except grpc.RpcError as error:

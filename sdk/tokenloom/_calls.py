@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from tokenloom import _options
 from tokenloom._errors import from_failure, make_error
-from tokenloom._options import CallOptions, GenerateOptions, ModelOptions, Prompt
+from tokenloom._options import CallOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._requests import build_request
 from tokenloom._results import Embeddings, Generation, Scores, read_embeddings, read_generation, read_scores
 from tokenloom.v1 import admin_pb2, inference_pb2
@@ -27,7 +27,7 @@ _SERVING = 1
 
 
 @dataclass(frozen=True)
-class Call(Generic[T]):
+class UnaryCall(Generic[T]):
     method: str
     request: Message
     response_type: type[Message]
@@ -37,18 +37,18 @@ class Call(Generic[T]):
 
 def _call(
     rpc: str, read: Callable[[Any], T], allowed: Any, options: Mapping[str, Any], /, **required: Any
-) -> Call[T]:
+) -> UnaryCall[T]:
     method = _METHODS[rpc]
     request = build_request(message_factory.GetMessageClass(method.input_type), allowed, options, **required)
     path = f"/{method.containing_service.full_name}/{rpc}"
-    return Call(path, request, message_factory.GetMessageClass(method.output_type), read, options)
+    return UnaryCall(path, request, message_factory.GetMessageClass(method.output_type), read, options)
 
 
 def _nothing(_: object) -> None:
     return None
 
 
-def generate(prompt: Prompt, options: GenerateOptions) -> Call[Generation]:
+def generate(prompt: Prompt, options: GenerateOptions) -> UnaryCall[Generation]:
     def read(response: inference_pb2.GenerateResponse) -> Generation:
         generation = read_generation(response)
         if response.HasField("failure"):
@@ -59,56 +59,54 @@ def generate(prompt: Prompt, options: GenerateOptions) -> Call[Generation]:
     return _call("Generate", read, GenerateOptions, options, prompt=prompt, return_partial=True)
 
 
-def generate_stream(prompt: Prompt, options: GenerateOptions) -> Call[None]:
+def generate_stream(prompt: Prompt, options: GenerateOptions) -> UnaryCall[None]:
     return _call("GenerateStream", _nothing, GenerateOptions, options, prompt=prompt)
 
 
-def score(prompt: Prompt, continuations: Iterable[Prompt], options: _options.ScoreOptions) -> Call[Scores]:
-    return _call(
-        "Score", read_scores, _options.ScoreOptions, options, prompt=prompt, continuations=continuations
-    )
+def score(prompt: Prompt, continuations: Iterable[Prompt], options: ScoreOptions) -> UnaryCall[Scores]:
+    return _call("Score", read_scores, ScoreOptions, options, prompt=prompt, continuations=continuations)
 
 
-def embed(inputs: Iterable[Prompt], options: _options.EmbedOptions) -> Call[Embeddings]:
+def embed(inputs: Iterable[Prompt], options: _options.EmbedOptions) -> UnaryCall[Embeddings]:
     return _call("Embed", read_embeddings, _options.EmbedOptions, options, inputs=inputs)
 
 
-def tokenize(prompt: Prompt, options: _options.ChatOptions) -> Call[list[int]]:
+def tokenize(prompt: Prompt, options: _options.ChatOptions) -> UnaryCall[list[int]]:
     return _call("Tokenize", lambda got: list(got.token_ids), _options.ChatOptions, options, prompt=prompt)
 
 
-def detokenize(token_ids: Iterable[int], options: _options.DetokenizeOptions) -> Call[str]:
+def detokenize(token_ids: Iterable[int], options: _options.DetokenizeOptions) -> UnaryCall[str]:
     return _call("Detokenize", lambda got: got.text, _options.DetokenizeOptions, options, token_ids=token_ids)
 
 
-def list_models(options: CallOptions) -> Call[list[inference_pb2.Model]]:
+def list_models(options: CallOptions) -> UnaryCall[list[inference_pb2.Model]]:
     return _call("ListModels", lambda got: list(got.models), CallOptions, options)
 
 
-def stats(options: CallOptions) -> Call[list[admin_pb2.ExecutorStats]]:
+def stats(options: CallOptions) -> UnaryCall[list[admin_pb2.ExecutorStats]]:
     return _call("GetStats", lambda got: list(got.executors), CallOptions, options)
 
 
-def clear_prefix_cache(options: ModelOptions) -> Call[None]:
+def clear_prefix_cache(options: ModelOptions) -> UnaryCall[None]:
     return _call("ClearPrefixCache", _nothing, ModelOptions, options)
 
 
-def close_session(session_id: str, options: CallOptions) -> Call[None]:
+def close_session(session_id: str, options: CallOptions) -> UnaryCall[None]:
     return _call("CloseSession", _nothing, CallOptions, options, id=session_id)
 
 
 def derive_adapter(
     base: str, name: str, seeds: Iterable[int], weights: Iterable[float], options: ModelOptions
-) -> Call[None]:
+) -> UnaryCall[None]:
     fields = {"base": base, "name": name, "seeds": seeds, "weights": weights}
     return _call("DeriveAdapter", _nothing, ModelOptions, options, **fields)
 
 
-def check_health(options: CallOptions) -> Call[None]:
+def check_health(options: CallOptions) -> UnaryCall[None]:
     def read(status: wrappers_pb2.Int32Value) -> None:
         if status.value != _SERVING:
             raise make_error(grpc.StatusCode.UNAVAILABLE, "the service is not serving", "NOT_READY")
 
     # These two have the wire form of the standard health messages, which spares callers a package.
     request = build_request(empty_pb2.Empty, CallOptions, options)
-    return Call("/grpc.health.v1.Health/Check", request, wrappers_pb2.Int32Value, read, options)
+    return UnaryCall("/grpc.health.v1.Health/Check", request, wrappers_pb2.Int32Value, read, options)

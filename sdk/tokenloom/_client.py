@@ -6,20 +6,11 @@ from typing import Self, TypeVar, Unpack, cast
 
 import grpc
 
-from tokenloom import _calls
+from tokenloom import _calls, _options
 from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
 from tokenloom._errors import TokenloomError, from_rpc_error
-from tokenloom._options import (
-    CallOptions,
-    ChatOptions,
-    DetokenizeOptions,
-    EmbedOptions,
-    GenerateOptions,
-    ModelOptions,
-    Prompt,
-    ScoreOptions,
-)
+from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._results import Embeddings, Generation, Scores
 from tokenloom._streams import Stream
 from tokenloom.sessions import Session
@@ -58,7 +49,7 @@ class Client(BaseClient):
         """The log-probability of each continuation of the prompt."""
         return self._run(_calls.score(prompt, continuations, options))
 
-    def embed(self, inputs: Iterable[Prompt], **options: Unpack[EmbedOptions]) -> Embeddings:
+    def embed(self, inputs: Iterable[Prompt], **options: Unpack[_options.EmbedOptions]) -> Embeddings:
         return self._run(_calls.embed(inputs, options))
 
     def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> Session:
@@ -72,7 +63,7 @@ class Client(BaseClient):
         """The ids that `generate` would run for this prompt."""
         return self._run(_calls.tokenize(prompt, options))
 
-    def detokenize(self, token_ids: Iterable[int], **options: Unpack[DetokenizeOptions]) -> str:
+    def detokenize(self, token_ids: Iterable[int], **options: Unpack[_options.DetokenizeOptions]) -> str:
         return self._run(_calls.detokenize(token_ids, options))
 
     def list_models(self, **options: Unpack[CallOptions]) -> list[inference_pb2.Model]:
@@ -129,7 +120,7 @@ class Client(BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, call: _calls.Call[T]) -> T:
+    def _run(self, call: _calls.UnaryCall[T]) -> T:
         try:
             response = self._start(call)
         except grpc.RpcError as error:

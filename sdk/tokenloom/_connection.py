@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tokenloom._calls import Call
+from tokenloom._calls import UnaryCall
 from tokenloom._errors import DeadlineExceededError, TokenloomError, UnavailableError
 from tokenloom._tls import Tls
 
@@ -81,7 +81,7 @@ class BaseClient:
             self._closed = True
             return self._channel if self._channel_pid == os.getpid() else None
 
-    def _start(self, call: Call[Any], *, streaming: bool = False) -> Any:
+    def _start(self, call: UnaryCall[Any], *, streaming: bool = False) -> Any:
         channel = self._connect()
         method = (channel.unary_stream if streaming else channel.unary_unary)(
             call.method, type(call.request).SerializeToString, call.response_type.FromString

@@ -3,7 +3,7 @@
 import enum
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tokenloom.v1 import inference_pb2
@@ -147,11 +147,7 @@ def read_delta(message: inference_pb2.Choice) -> Delta:
 
 
 def read_usage(message: inference_pb2.Usage) -> Usage:
-    return Usage(
-        prompt_tokens=message.prompt_tokens,
-        completion_tokens=message.completion_tokens,
-        cached_tokens=message.cached_tokens,
-    )
+    return Usage(**{field.name: getattr(message, field.name) for field in fields(Usage)})
 
 
 def read_generation(response: inference_pb2.GenerateResponse) -> Generation:
@@ -183,20 +179,11 @@ def _join_tool_calls(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     for piece in pieces:
         calls.setdefault(piece.index, []).append(piece)
     return tuple(
-        ToolCall(
-            index=index,
-            id=parts[0].id,
-            name=parts[0].name,
-            arguments_json="".join(part.arguments_json for part in parts),
-        )
-        for index, parts in calls.items()
+        replace(parts[0], arguments_json="".join(part.arguments_json for part in parts))
+        for parts in calls.values()
     )
 
 
 def _read_logprob(message: inference_pb2.TokenLogprob) -> TokenLogprob:
-    return TokenLogprob(
-        token_id=message.token_id,
-        piece=message.piece,
-        logprob=message.logprob,
-        top=tuple(map(_read_logprob, message.top)),
-    )
+    top = tuple(map(_read_logprob, message.top))
+    return TokenLogprob(token_id=message.token_id, piece=message.piece, logprob=message.logprob, top=top)

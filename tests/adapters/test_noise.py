@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from grpc import StatusCode
+from google.rpc import code_pb2
 from safetensors.torch import load_file
 from scipy import stats
 
 from tests.support.direct_model import TOLERANCE, expected_logprobs, gap
 from tests.support.lora import PATTERNS, load_adapted
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
+from tokenloom_common.failures import RequestError
 from tokenloom_executor.adapters.noise import noise
 
 
@@ -65,7 +65,7 @@ def test_repeating_an_update_is_harmless_but_no_adapter_is_overwritten(shelf):
     for name in "ab":
         with pytest.raises(RequestError) as caught:
             derive(shelf, name, [2], [0.1])
-        assert (caught.value.code, caught.value.reason) == (StatusCode.ALREADY_EXISTS, "ADAPTER")
+        assert (caught.value.code, caught.value.reason) == (code_pb2.ALREADY_EXISTS, "ADAPTER")
     assert sorted(path.name for path in shelf.folder.iterdir()) == ["a", "b"]
 
 

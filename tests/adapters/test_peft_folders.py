@@ -12,7 +12,7 @@ from tests.support.families import FEATURES, write_family
 from tests.support.gguf_weights import write_gguf
 from tests.support.lora import PATTERNS, load_adapted, write_adapter
 from tests.support.tiny_models import write_model
-from tokenloom.internal.failures import RequestError
+from tokenloom_common.failures import RequestError
 
 EXACT = 1e-3
 

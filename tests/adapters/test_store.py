@@ -9,10 +9,10 @@ import torch
 
 from tests.support.direct_model import expected_logprobs, gap
 from tests.support.lora import load_adapted, write_adapter
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.startup import StartupError
+from tests.support.toy_runner import ToyRunner
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
 from tokenloom.v1.common_pb2 import Adapter
+from tokenloom_common.failures import RequestError, StartupError
 from tokenloom_executor.adapters import AdapterStore, store
 
 # Two of these fit in the shelf's megabyte, and three don't.
@@ -51,9 +51,7 @@ def test_a_name_never_reaches_outside_the_directory(shelf, tmp_path):
 
 
 def test_without_a_directory_there_are_no_adapters(shelf, tmp_path):
-    bare = AdapterStore(None, 256, shelf.direct.model, shelf.direct.kernels)
-    assert bare.names() == []
-    assert "--adapter-dir" in bare.acquire(Adapter(name="a")).exception(60).message
+    assert "--adapter-dir" in ToyRunner().lease(Adapter(name="a")).exception(60).message
     with pytest.raises(StartupError, match="isn't a folder"):
         AdapterStore(str(tmp_path / "none"), 1, shelf.direct.model, shelf.direct.kernels)
 

@@ -6,11 +6,11 @@ import pytest
 from scipy import stats
 
 from tests.support.fake_service import delta
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_cli.bench.load import poisson_gaps, run_load
 from tokenloom_cli.bench.prompts import read_prompts
 from tokenloom_cli.bench.report import Trace, summarize
+from tokenloom_common.failures import RequestError
 
 ANSWER = [delta(""), delta("ab"), delta("c", pb.FINISH_REASON_LENGTH, last=True)]
 LINES = '"a\u2028b"\n{"prompt": [1, 2], "id": 7}\n\n{"messages": [{"role": "user", "content": "é"}]}\n'

@@ -11,9 +11,9 @@ from grpc_health.v1 import health_pb2
 
 from tests.support.fake_service import closed_port, delta
 from tests.support.processes import TOKENLOOM
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.failures import RequestError
 
 ANSWER = [delta("Hel"), delta("lo", pb.FINISH_REASON_STOP, last=True)]
 

@@ -11,8 +11,8 @@ from grpc_health.v1 import health_pb2
 import tokenloom
 from tests.support.fake_service import MAX_MESSAGE_BYTES, closed_port
 from tokenloom import Retry
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.failures import RequestError
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import pytest
 
 import tokenloom
 from tests.support.fake_service import FakeService, delta
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.failures import RequestError
 
 STOP, ERROR = pb.FINISH_REASON_STOP, pb.FINISH_REASON_ERROR
 WHOLE = [delta("a"), delta("b"), delta("c", STOP, last=True)]

@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 from tests.support import text_models as tm
-from tokenloom.executor.v1 import executor_pb2
+from tokenloom_common import executor_pb2
 from tokenloom_executor.constraints import Grammars, grammars_for
 
 

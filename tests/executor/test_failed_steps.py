@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.toy_runner import Rig, ToyRunner, expected_output
-from tokenloom.internal.failures import RequestError
+from tests.support.toy_runner import Rig, ToyRunner, expected_output, pass_rows
+from tokenloom_common.failures import RequestError
 from tokenloom_executor import engine
 
 PROMPT = list(range(40))
@@ -59,7 +59,7 @@ def test_a_transient_error_is_retried_with_smaller_steps_and_goes_unnoticed(meth
     rig = Rig(ToyRunner(rows=32, overlaps=overlaps))
     rig.runner.faults[method].extend([MemoryError()] * 3)
     assert rig.tokens[rig.run(PROMPT, 60)] == expected_output(PROMPT, 60)
-    assert [4] in [plan.passes[::4] for plan in rig.runner.plans]
+    assert [4] in [pass_rows(plan) for plan in rig.runner.plans]
     assert rig.scheduler.budget == 32
 
 
@@ -85,7 +85,7 @@ def test_work_that_cannot_be_scheduled_fails_with_a_diagnosis():
     decoding, prefilling = rig.generate([4], 50), rig.generate(PROMPT * 2, 5)
     rig.turn(2)
     waiting = rig.generate([5] * 120, 5)
-    rig.scheduler.limits = replace(runner.limits, words=0)
+    rig.scheduler.limits = replace(runner.limits, list_space=0)
     rig.settle()
 
     assert paused not in rig.endings
@@ -112,4 +112,4 @@ def test_a_call_to_an_engine_that_has_stopped_returns():
     rig = Rig()
     rig.engine.stop()
     with pytest.raises(RequestError, match="stopping"):
-        rig.engine.call(rig.pool.forget_all)
+        rig.engine.call(rig.cache.clear)

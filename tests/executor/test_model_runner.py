@@ -9,10 +9,9 @@ from tokenizers import Tokenizer
 
 from tests.support.tiny_models import EOS_ID, VOCAB_SIZE, write_model
 from tests.support.toy_runner import Rig, ToyRunner, expected_output
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.startup import StartupError
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.failures import StartupError
+from tokenloom_common.settings import ExecutorSettings, FrontendSettings
 from tokenloom_executor.assembly import load_runner
 from tokenloom_frontend.text import load_text
 from tokenloom_kernels.cpu import CpuKernels
@@ -41,10 +40,9 @@ def rig_for(model, kernels, text, overlaps=False, speculate=None):
     settings = ExecutorSettings(model=str(model), kv_pages=14, max_batch_tokens=24, speculate=speculate)
     runner = load_runner(settings, kernels)
     runner.overlaps = overlaps
-    rig = Rig(runner, token_count=VOCAB_SIZE, speculate=bool(speculate))
+    rig = Rig(runner, token_count=VOCAB_SIZE, speculate=speculate)
     rig.link.hello.token_pieces.extend(text.pieces)
     rig.link.hello.special_token_ids.extend(text.special_ids)
-    rig.link.hello.eos_token_ids.extend(text.eos_ids)
     return rig
 
 
@@ -113,7 +111,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, kernels, t
 def toy_rig(**limits):
     runner = ToyRunner(**limits)
     runner.draft = ToyRunner(**limits)
-    return Rig(runner, speculate=True)
+    return Rig(runner, speculate="ngram")
 
 
 @pytest.mark.parametrize("failing", ["main", "draft"])

@@ -33,27 +33,33 @@ def ask_for_embeddings(rig, rng, stems, question):
     return [mean(each) if pooling == inference_pb2.POOLING_MEAN else each[-1] for each in states]
 
 
-@pytest.mark.parametrize("batch", range(2))
+WINDOWS = [(None,), (None,), (None, 8, 8), (40,), (None, 17, 33)]
+
+
+@pytest.mark.parametrize("batch", range(len(WINDOWS)))
 @pytest.mark.parametrize("speculate", [False, True])
 def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, speculate, monkeypatch):
     monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
-    rigs = [run_traffic(seed, speculate) for seed in range(25 * batch, 25 * batch + 25)]
+    rigs = [run_traffic(seed, speculate, WINDOWS[batch]) for seed in range(25 * batch, 25 * batch + 25)]
     assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(rig.engine.stats.drafted_tokens for rig in rigs) == speculate
 
 
-def run_traffic(seed, speculate):
+def run_traffic(seed, speculate, windows):
     rng = random.Random(seed)
     runner = ToyRunner(
         pages=rng.choice([2, 5, 9, 40]),
         rows=rng.choice([1, 3, 24, 64]),
         draws=rng.choice([1, 3, 16]),
         overlaps=rng.random() < 0.7,
-        words=rng.choice([1500, 1 << 20]),
+        list_space=rng.choice([1500, 1 << 20]),
+        windows=windows,
     )
     if speculate:
-        runner.draft = ToyRunner(runner.limits.pages, runner.limits.rows)
-    rig = Rig(runner, rng.choice(["latency", "balanced", "throughput"]), speculate=speculate)
+        runner.draft = ToyRunner(runner.limits.pages, runner.limits.rows, windows=windows[-2:])
+    rig = Rig(
+        runner, rng.choice(["latency", "balanced", "throughput"]), speculate="ngram" if speculate else None
+    )
     context = runner.limits.context_length
     stems = [[rng.randrange(VOCAB_SIZE) for _ in range(70)] for _ in range(2)]
     expected, credits, aborted, questions = {}, {}, set(), {}
@@ -89,7 +95,7 @@ def run_traffic(seed, speculate):
             credits[sequence := rng.choice(sorted(credits))] = 1000
             rig.send(credit_ids=[sequence], credits=[1000])
         elif action < 0.63:
-            rig.pool.forget_all()
+            rig.cache.clear()
         elif action < 0.68 and faulty:
             runner.faults[rng.choice(["submit", "sample", "collect"])].append(
                 rng.choice([MemoryError, OSError])()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.toy_runner import Rig, ToyRunner, expected_output, mix
+from tests.support.toy_runner import Rig, ToyRunner, expected_output, mix, pass_rows
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_executor.scheduling.scheduler import AGEING_STEPS
 
@@ -16,14 +16,14 @@ def test_prompts_are_packed_and_chunked_and_only_last_rows_are_drawn():
     for seed, length in enumerate([10, 10, 40]):
         rig.generate(prompt(length, seed), 1)
     step = rig.scheduler.plan()
-    assert step.plan.passes[::4] == [10, 10, 12]
+    assert pass_rows(step.plan) == [10, 10, 12]
     assert len(step.draws.states) == 2
 
 
 def test_the_next_step_names_a_token_that_is_not_yet_drawn():
     rig = Rig()
     rig.run(prompt(5), 3)
-    assert [plan.tokens for plan in rig.runner.plans[1:]] == [[~0], [~0]]
+    assert [plan.awaited for plan in rig.runner.plans[1:]] == [{0: 0}, {0: 0}]
 
 
 def test_the_longest_cached_prefix_is_restored_output_included():
@@ -137,7 +137,7 @@ def test_the_policy_limits_prefill_only_beside_decoding(policy, rows):
     rig.turn(2)
     rig.generate(prompt(200, seed=1), 1)
     rig.turn()
-    assert [plan.passes[::4] for plan in rig.runner.plans] == [[64], [1], [1, rows]]
+    assert [pass_rows(plan) for plan in rig.runner.plans] == [[64], [1], [1, rows]]
 
 
 def test_a_sequence_with_no_credit_gives_up_its_pages_to_others():
@@ -163,13 +163,13 @@ def test_paused_sequences_take_no_turns_from_those_that_are_read():
 
 
 def test_decoders_take_turns_when_their_histories_fill_the_step():
-    rig = Rig(ToyRunner(words=100, overlaps=False))
+    rig = Rig(ToyRunner(list_space=100, overlaps=False))
     ids = [rig.generate(prompt(40, seed), 30, sampling={"presence_penalty": 1}) for seed in range(3)]
     rig.turn(30)
     assert min(len(rig.tokens[sequence]) for sequence in ids) > 5
 
 
-def test_a_large_question_lets_later_requests_in():
+def test_a_large_embed_lets_later_requests_in():
     rig = Rig(ToyRunner(rows=8))
     rig.send(embeddings=[{"id": rig.new_id(), "inputs": [{"ids": prompt(8, seed)} for seed in range(100)]}])
     rig.turn(5)

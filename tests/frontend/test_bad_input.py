@@ -9,7 +9,7 @@ from tests.support.scripted_executor import HOLD, MAX_TOP_LOGPROBS, drawn
 from tests.support.tiny_models import VOCAB_SIZE
 from tokenloom.v1 import admin_pb2, common_pb2, session_pb2
 from tokenloom.v1 import inference_pb2 as pb
-from tokenloom_frontend.rpc import limits
+from tokenloom_frontend.core import limits
 
 FLOAT_FIELDS = [f.name for f in common_pb2.Sampling.DESCRIPTOR.fields if f.type == f.TYPE_FLOAT]
 NOT_FINITE = [math.nan, math.inf, -math.inf]

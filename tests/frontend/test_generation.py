@@ -6,9 +6,9 @@ from tests.support.calls import join, read_all, refusal, request
 from tests.support.processes import wait_until
 from tests.support.scripted_executor import HOLD, drawn
 from tests.support.tiny_models import EOS_ID
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2 as pb
-from tokenloom_frontend.jobs.generation import WINDOW_TOKENS
+from tokenloom_common.failures import RequestError
+from tokenloom_frontend.core.jobs.generation import WINDOW_TOKENS
 
 
 @pytest.fixture(scope="module")

@@ -5,16 +5,17 @@ import subprocess
 
 import grpc
 import pytest
+from google.rpc import code_pb2
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.calls import all_stats, join, read_all, refusal, request
 from tests.support.processes import free_port, wait_until
 from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn, frontend
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import admin_pb2, session_pb2, session_pb2_grpc
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError
 
 # Stands in for the name server, in the frontend's process.
 NAME_SERVER = """
@@ -157,7 +158,7 @@ def test_admin_calls_reach_every_executor(trio):
     executors[2].admin_error = executors[0].admin_error
     assert refusal(admin.CloseSession, close)[0] == ("NOT_FOUND", "SESSION")
     executors[0].admin_error = executors[1].admin_error = None
-    executors[2].admin_error = RequestError("ADAPTER", "it holds other weights", StatusCode.ALREADY_EXISTS)
+    executors[2].admin_error = RequestError("ADAPTER", "it holds other weights", code_pb2.ALREADY_EXISTS)
     assert refusal(admin.DeriveAdapter, derive)[0] == ("ALREADY_EXISTS", "ADAPTER")
     derive.weights.append(1)
     assert refusal(admin.DeriveAdapter, derive)[0] == ("INVALID_ARGUMENT", "BAD_FIELD")
@@ -166,8 +167,7 @@ def test_admin_calls_reach_every_executor(trio):
 def test_a_session_starts_near_its_own_tenants_snapshot(trio):
     service, executors = trio
     for executor, tenant in zip(executors, ["another", "another", ""], strict=True):
-        executor.stats.stats.snapshots.add(name="shared")
-        executor.stats.snapshot_tenants.append(tenant)
+        executor.snapshots.add((tenant, "shared"))
     start = session_pb2.OpenRequest(id=1, start={"near_snapshot": "shared"})
     assert len(list(session_pb2_grpc.SessionServiceStub(service.channel).Open(iter([start])))) == 1
     assert [len(executor.session_requests) for executor in executors] == [0, 0, 1]

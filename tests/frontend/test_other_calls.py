@@ -9,10 +9,10 @@ from tests.support.calls import error_info, read_all, refusal, request
 from tests.support.processes import wait_until
 from tests.support.scripted_executor import MAX_IN_FLIGHT
 from tests.support.tiny_models import EOS_ID
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.transport import MAX_MESSAGE_BYTES
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1 import session_pb2, session_pb2_grpc
+from tokenloom_common.failures import RequestError
+from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
 
 
 def open_session(service, requests):
@@ -32,7 +32,7 @@ def test_tokenize_and_detokenize_agree_with_the_tokenizer(service, tiny_model):
 
 
 def test_list_models_joins_what_both_services_know(service, executor, tiny_model):
-    executor.stats.adapters[:] = ["b", "a"]
+    executor.adapters[:] = ["b", "a"]
     (model,) = service.inference.ListModels(pb.ListModelsRequest()).models
     assert (model.name, model.context_length, model.eos_token_ids) == (str(tiny_model), 512, [EOS_ID])
     assert model.adapters == ["a", "b"] and model.reproducible

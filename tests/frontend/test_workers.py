@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from tests.support.calls import request
-from tokenloom.internal.failures import RequestError
-from tokenloom_frontend.workers import Workers
+from tokenloom_common.failures import RequestError
+from tokenloom_frontend.core.workers import Workers
 
 
 def test_long_requests_hold_up_no_short_one_and_their_queue_is_bounded():

@@ -8,8 +8,8 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from tests.support.cpu_kernels import REFERENCE, cpu, draw, noise
-from tokenloom_kernels.layout import NO_TOKEN, draw_keys, split_mix
+from tests.support.cpu_kernels import REFERENCE, cpu, draw, draw_keys, noise
+from tokenloom_kernels.layout import NO_TOKEN, split_mix
 
 LOGITS = noise(1, 24) * 1.5
 PROMPT, OUTPUT = [0, 1, 2, 2, 9], [2, 3, 3, 3, 20]

@@ -11,7 +11,7 @@ from tests.support.direct_model import DirectModel
 from tests.support.families import edited, modules_json
 from tests.support.processes import START_SECONDS, Service
 from tests.support.tiny_models import load_reference
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -149,7 +149,7 @@ def test_a_window_that_is_switched_off_hides_nothing(family_folder, tmp_path):
 
 def test_yarn_added_to_a_config_lengthens_the_context(family_folder, tmp_path):
     folder = edited(family_folder("qwen2"), tmp_path / "short", max_position_embeddings=64)
-    assert DirectModel(folder).model.shape.context_length == 8 * 64
+    assert DirectModel(folder).model.context_length == 8 * 64
     assert gap_to_transformers(folder) < EXACT
 
 
@@ -167,10 +167,12 @@ def test_longrope_follows_the_served_context_and_not_the_prompt(family_folder):
 
 
 def test_an_explicit_head_size_shapes_pages_and_rotary_tables(family_folder):
-    model = DirectModel(family_folder("llama")).model
+    direct = DirectModel(family_folder("llama"))
+    heads = direct.model.attention_layers[0].heads
     expected = load_reference(family_folder("llama")).model.rotary_emb.inv_freq
-    assert (model.shape.hidden_size, model.shape.heads.queries, model.shape.heads.size) == (64, 4, 32)
-    torch.testing.assert_close(model.key_frequencies().float(), expected.expand(2, 16))
+    assert (direct.model.embedding.hidden_size, heads.queries, heads.size) == (64, 4, 32)
+    assert [spec.head_size for spec in direct.model.cache_layout.specs] == [32]
+    torch.testing.assert_close(direct.key_frequencies().float(), expected.expand(2, 16))
 
 
 def test_gemma_is_served_from_a_checkpoint_with_a_vision_tower(family_folder, tmp_path):

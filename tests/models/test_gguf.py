@@ -12,8 +12,8 @@ from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import FEATURES, write_family
 from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
 from tests.support.tiny_models import load_reference
-from tokenloom.internal.gguf_file import read_gguf
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
+from tokenloom_common.gguf_file import read_gguf
 
 
 @pytest.mark.parametrize("family", FEATURES)

@@ -13,9 +13,8 @@ from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.gguf_weights import as_type, write_gguf
 from tests.support.tiny_models import load_reference, write_model
 from tests.support.tools import output_of, tool
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.startup import StartupError
-from tokenloom_executor.models import checkpoint_dtype
+from tokenloom_common.failures import StartupError
+from tokenloom_executor.models.loading import ModelSource
 from tokenloom_kernels.interface import WeightFormat
 from tokenloom_kernels.reference import ReferenceKernels
 
@@ -137,10 +136,10 @@ def test_random_weights_need_only_a_config_and_repeat(family, family_folder, tmp
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_checkpoints_type_is_known_without_its_weights(dtype, tmp_path):
     (write_model(tmp_path, dtype=dtype) / "model.safetensors").unlink()
-    assert checkpoint_dtype(ExecutorSettings(model=str(tmp_path))) is dtype
+    assert ModelSource(str(tmp_path)).dtype is dtype
 
 
 def test_gemma_never_asks_for_float16_which_its_activations_overflow(tmp_path):
     folder = write_model(tmp_path / "twin", "gemma3_text", torch.float16)
     for model in (folder, write_gguf(folder, tmp_path / "model.gguf", as_type(GgmlType.F16))):
-        assert checkpoint_dtype(ExecutorSettings(model=str(model))) is torch.bfloat16
+        assert ModelSource(str(model)).dtype is torch.bfloat16

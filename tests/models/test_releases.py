@@ -88,4 +88,4 @@ def test_a_release_matches_transformers_on_the_cpu_kernels(name, tmp_path):
     # Scaling changes the slow pairs, which a short prompt hardly turns.
     rotary = reference.get_decoder().rotary_emb
     expected = rotary.full_attention_inv_freq if "Gemma" in name else rotary.inv_freq
-    torch.testing.assert_close(direct.model.key_frequencies()[-1].float(), expected, atol=0, rtol=1e-5)
+    torch.testing.assert_close(direct.key_frequencies()[-1].float(), expected, atol=0, rtol=1e-5)

@@ -7,12 +7,12 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tests.support.calls import bearer, read_all, refusal, request
 from tests.support.certificates import Authority
 from tests.support.processes import free_port
-from tokenloom.internal import transport
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.startup import StartupError
-from tokenloom.internal.tls import executor_credentials, server_credentials
 from tokenloom.v1 import admin_pb2, inference_pb2, session_pb2, session_pb2_grpc
-from tokenloom_frontend.rpc.access import Access
+from tokenloom_common import transport
+from tokenloom_common.failures import StartupError
+from tokenloom_common.settings import FrontendSettings
+from tokenloom_common.tls import executor_credentials, server_credentials
+from tokenloom_frontend.core.access import Access
 
 METHODS = [
     method

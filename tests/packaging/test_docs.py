@@ -3,9 +3,9 @@
 import re
 
 from tests.support.tools import ROOT
-from tokenloom.internal import field_checks, transport
 from tokenloom.v1 import admin_pb2, common_pb2, inference_pb2, session_pb2
-from tokenloom_frontend.rpc import limits as rpc_limits
+from tokenloom_common import field_checks
+from tokenloom_frontend.core import limits as core_limits
 from tokenloom_frontend.text import limits as text_limits
 from tokenloom_kernels.layout import MAX_TOP_LOGPROBS
 
@@ -43,8 +43,8 @@ def test_the_errors_are_those_of_the_protos():
 
 
 def test_the_limits_are_those_of_the_code():
-    limits = [transport.MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, field_checks.MAX_NAME_LENGTH]
-    for module in rpc_limits, text_limits:
+    limits = [field_checks.MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, field_checks.MAX_NAME_LENGTH]
+    for module in core_limits, text_limits:
         limits += [value for name, value in vars(module).items() if name.startswith("MAX_")]
     stated = [int(text.replace(",", "")) for text in re.findall(r"\| ([\d,]+) \|$", section("Limits"), re.M)]
     assert sorted(stated) == sorted(limits)

@@ -51,7 +51,9 @@ def test_an_image_holds_all_that_its_service_imports(name, folders):
     held = {module for module, names in owners.items() if installed & set(map(canonicalize_name, names))}
     imported = set()
     for path in (
-        path for folder in [*folders, "sdk/tokenloom", "cli"] for path in (ROOT / folder).rglob("*.py")
+        path
+        for folder in [*folders, "sdk/tokenloom", "common", "cli"]
+        for path in (ROOT / folder).rglob("*.py")
     ):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):

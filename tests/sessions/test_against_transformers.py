@@ -11,9 +11,8 @@ from tests.support.lora import write_adapter
 from tests.support.processes import wait_until
 from tests.support.session_rig import SessionRig, embeddings, forward, pages, visible
 from tests.support.tiny_models import VOCAB_SIZE, load_reference
-from tokenloom.internal.executor_settings import ExecutorSettings
+from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.assembly import load_runner
-from tokenloom_executor.running import side_work
 from tokenloom_kernels.cpu import CpuKernels
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.reference import ReferenceKernels
@@ -48,7 +47,7 @@ def with_pages(rig):
 def rig(request, tiny_model):
     rig = new_rig(tiny_model, request.param)
     # The worst that an earlier session could have left behind.
-    rig.runner._cache.fill_(torch.nan)
+    rig.runner._cache.tensor.fill_(torch.nan)
     rig.runner._states.fill_(torch.nan)
     return rig
 
@@ -164,8 +163,7 @@ def test_shifted_slots(session, reference):
     ],
     ids=["two rotaries", "yarn", "partial rotary"],
 )
-def test_shifted_slots_in_other_families(monkeypatch, tmp_path, family, changes):
-    monkeypatch.setattr(side_work, "_COPY_ELEMENTS", 1)
+def test_shifted_slots_in_other_families(tmp_path, family, changes):
     model = write_family(tmp_path, family, **changes)
     check_shifted_window(with_pages(new_rig(model, "reference")), load_reference(model))
 
@@ -188,7 +186,7 @@ def test_an_adapter_applies_to_its_own_passes_and_is_let_go_after_them(tmp_path,
     assert gap(torch.cat([table(session.responses[number]) for number in numbers]), wanted) < TOLERANCE
     assert session.reasons(missing) == ["ADAPTER"]
     assert leases == ["tuned", "none"]
-    assert not rig.registry.leases._held
+    assert not rig.shared.leases._held
     base = logprobs(session, PROMPT[:8])
     assert gap(base, expected(reference, PROMPT[:8])) < TOLERANCE < gap(base, wanted)
     rig.runner.adapters.close()

@@ -153,7 +153,7 @@ def test_a_bad_request_is_refused_and_changes_nothing(session, reason, field, fi
     failure = session.refusal(**fields)
     assert (failure.reason, failure.metadata.get("field", "")) == (reason, field)
     assert field in failure.message
-    assert (len(rig.runner.plans), rig.pool.pinned, rig.pool.available) == (1, 3, 61)
+    assert (len(rig.runner.plans), rig.cache.pinned, rig.pool.available) == (1, 3, 61)
     assert session.sample(None, 21) == toy_generate(PROMPT, 2)[1]
     session.close()
     rig.assert_at_rest()

@@ -47,7 +47,7 @@ def test_a_free_that_is_taken_back_does_not_stretch_the_quota():
     rig.turn()
     more = session.send(queue=1, allocate=pages(4, 5, 6, 7))
     rig.settle()
-    assert (session.reasons(more), rig.pool.pinned) == (["OUT_OF_PAGES"], 4)
+    assert (session.reasons(more), rig.cache.pinned) == (["OUT_OF_PAGES"], 4)
 
 
 def test_large_requests_are_started_between_steps_and_not_all_at_once():
@@ -76,7 +76,7 @@ def test_large_requests_are_started_between_steps_and_not_all_at_once():
     ids=["reads", "copies"],
 )
 def test_a_step_moves_a_bounded_amount_of_data(fields):
-    rig = SessionRig(SessionRunner(words=160))
+    rig = SessionRig(SessionRunner(list_space=160))
     session = rig.open()
     session.call(allocate=pages(*range(21)))
     session.call(allocate=embeddings(0))
@@ -102,5 +102,5 @@ def test_a_queue_keeps_its_last_token_and_nothing_else_of_the_pass(monkeypatch):
     session = SessionRig().open()
     token = session.sample([1], kv_pages=[], sample=padded)
     kept = vars(samples[0]())
-    assert (kept["token"], "result" in kept, "_bias" in kept) == (token, False, False)
+    assert (kept["token"], "result" in kept, "spec" in kept) == (token, False, False)
     assert len(keys[0]) < 100

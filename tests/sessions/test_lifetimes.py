@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.support.session_rig import SessionRig, SessionRunner, embeddings, forward, pages, toy_generate
-from tokenloom.executor.v1 import executor_pb2
+from tokenloom_common import executor_pb2
 from tokenloom_executor.sessions import snapshots
 
 PROMPT = list(range(1, 21))
@@ -43,7 +43,7 @@ def test_forks_share_pages_until_a_write_which_counts_against_the_quota(rig):
     session = filled(rig)
     for first in (10, 20, 30):
         session.call(fork={"source": pages(0, 1), "handles": [first, first + 1]})
-    assert rig.pool.pinned == 2
+    assert rig.cache.pinned == 2
     session.sample([1], 20, kv_pages=[10, 11])
     session.sample([2], 20, kv_pages=[20, 21])
     assert session.refusal(forward=forward([3], 20, kv_pages=[30, 31])).reason == "OUT_OF_PAGES"
@@ -51,7 +51,7 @@ def test_forks_share_pages_until_a_write_which_counts_against_the_quota(rig):
     session.call(queue=1, forward=forward(PROMPT[-1:], 20, kv_pages=[30, 31]))
     assert session.responses[session.last_id].outputs[0].sample.token_id == toy_generate(PROMPT, 1)[0]
     stats = executor_pb2.GetStatsResponse()
-    rig.registry.add_stats(stats)
+    rig.registry.add_stats(stats.stats)
     assert dict(stats.stats.sessions) == {f"s{session.id}": 4}
 
 
@@ -97,7 +97,7 @@ def test_snapshots_expire_and_are_bounded_in_number(monkeypatch, rig, wait):
     assert session.refusal(export_snapshot={"name": "third", "resources": pages(0)}).reason == "OVERLOADED"
     session.close()
     wait(6)
-    assert list(rig.registry.snapshots.held) == [("", "usual")]
+    assert list(rig.shared.snapshots.held) == [("", "usual")]
     wait(600)
     rig.assert_at_rest()
 
@@ -107,7 +107,7 @@ def test_only_an_idle_session_is_ended(rig, wait):
     wait(200)
     busy.call(resume_queue={})
     wait(200)
-    assert (idle.ending.reason, busy.ending, rig.pool.pinned) == ("IDLE", None, 2)
+    assert (idle.ending.reason, busy.ending, rig.cache.pinned) == ("IDLE", None, 2)
 
 
 def test_what_a_session_left_can_be_read_by_nobody(rig):

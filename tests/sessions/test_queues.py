@@ -44,7 +44,7 @@ def test_pipelined_decoding_leaves_no_step_out_even_when_it_allocates(rig):
     assert tokens_of(session, numbers) == toy_generate([7], 40)
     assert rig.tokens[generation] == toy_generate([9], 40)
     # Both rows of every later step name a token that hadn't been drawn when it was planned.
-    assert [sum(token < 0 for token in plan.tokens) for plan in rig.runner.plans] == [0] + [2] * 39
+    assert [len(plan.awaited) for plan in rig.runner.plans] == [0] + [2] * 39
 
 
 def test_a_large_pass_is_chunked_and_a_row_may_have_more_outputs_than_a_step(rig, session):

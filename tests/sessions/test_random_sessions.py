@@ -10,7 +10,6 @@ from tests.support.session_commands import Commands
 from tests.support.session_model import ModelSession, results_of
 from tests.support.session_rig import BAD_TOKEN, SessionRig, SessionRunner, toy_generate
 from tokenloom.v1.session_pb2 import OpenRequest
-from tokenloom_executor.sessions.registry import SessionLimits
 
 SEEDS = 18
 
@@ -52,15 +51,17 @@ class World:
     def __init__(self, seed, tight, racing):
         self.chance = chance = random.Random(seed)
         self.tight, self.racing = tight, racing
+        windows = (None, 8, 8) if seed % 3 == 2 else (None,)
         shape = {
             "rows": chance.choice([24, 64]),
             "draws": chance.choice([2, 16]),
-            "words": chance.choice([160, 9999]),
+            "list_space": chance.choice([160, 9999]) * len(windows),
+            "windows": windows,
         }
         runner = SessionRunner(
             18 if tight else 200, overlaps=seed % 4 > 0, states=12 if tight else 200, **shape
         )
-        self.rig = SessionRig(runner, sessions=SessionLimits(share=0.7))
+        self.rig = SessionRig(runner, session_share=0.7)
         self.snapshots, self.unchecked, self.generations, self.seen = {}, [], {}, Counter()
         self.clients = [Client(self) for _ in range(3)]
 
@@ -105,15 +106,15 @@ class World:
             for queue in range(3):
                 places = [order.index(request.id) for request, _, _ in client.sent if request.queue == queue]
                 assert places == sorted(places)
-        pool = self.rig.pool
-        assert pool.total - pool.available == pool.pinned <= self.rig.registry.pages.quota
+        pool = self.rig.cache
+        assert pool.total - pool.available == pool.pinned <= self.rig.shared.pages.quota
         assert not self.rig.runner.stray_reads
 
     def finish(self):
         rig = self.rig
         for client in self.clients:
             client.session.close()
-        rig.registry.snapshots.expire(float("inf"))
+        rig.shared.snapshots.expire(float("inf"))
         rig.settle()
         rig.assert_at_rest()
         for number, prompt in self.generations.items():

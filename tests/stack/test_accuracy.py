@@ -9,8 +9,8 @@ import torch
 from tests.support.calls import SECONDS, request
 from tests.support.processes import stack
 from tests.support.tiny_models import load_reference, reference_logprobs
-from tokenloom.internal.model_files import ModelFiles
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.model_files import ModelFiles
 
 TOLERANCE = 0.03
 SMALLEST = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,11 +13,10 @@ from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import write_family
 from tests.support.processes import Service, free_port
 from tests.support.tiny_models import load_reference, reference_logprobs, write_model
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.startup import StartupError
-from tokenloom_executor.models import load_model
-from tokenloom_executor.models.sharding import Shard
+from tokenloom_common.failures import StartupError
+from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.parallel import ranks
+from tokenloom_executor.weights.sharding import Shard
 
 PROMPTS = [list(range(100, 170)), [200, 201, 202]]
 FLAGS = ["--tensor-parallel", 2, "--kv-pages", 64, "--max-batch-tokens", 48]
@@ -98,11 +97,7 @@ def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family):
             tensor.copy_(parts[0] + parts[1])
             meeting.wait()
 
-        direct = DirectModel(tmp_path)
-        direct.model = load_model(
-            ExecutorSettings(model=str(tmp_path)), direct.kernels, None, Shard(rank, 2, add_up)
-        )
-        return direct.logprobs()
+        return DirectModel(tmp_path, shard=Shard(rank, 2, add_up)).logprobs()
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(run, range(2)))

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType, quants
 
 from tokenloom_kernels.blocks import BLOCK_BYTES
 from tokenloom_kernels.interface import Batch
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS, draw_keys
+from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
 from tokenloom_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -58,6 +58,11 @@ def batch_of(passes, padding=0):
     pass_starts += [len(rows)] * (len(rows) + padding + 1 - len(passes))
     rows += [(0, 0, 0, PADDING_SLOT, 0, 0, 0)] * padding
     return Batch(*map(ints, zip(*rows, strict=True)), ints(pass_starts), ints(lists))
+
+
+def draw_keys(seeds, choices, positions):
+    """All the randomness of each draw. A position is how many tokens the choice already has."""
+    return split_mix(split_mix(split_mix(seeds, np.zeros_like(seeds)), choices), positions)
 
 
 def draw(kernels, logits, seed=0, bias=None, allowed=None, prompt=(), output=(), **settings):

@@ -1,10 +1,13 @@
 """Runs a loaded model on a kernel set, with no scheduler or processes."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.support.tiny_models import VOCAB_SIZE
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom_executor.models import load_model
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.models.loading import load_model
+from tokenloom_executor.running.kv_cache import KvCache
 from tokenloom_kernels.interface import Adapters, Batch
 from tokenloom_kernels.layout import PAGE_SIZE
 from tokenloom_kernels.reference import ReferenceKernels
@@ -15,9 +18,10 @@ TOLERANCE = 0.03
 
 
 class DirectModel:
-    def __init__(self, path, kernels=None, context_limit=None, **settings):
+    def __init__(self, path, kernels=None, context_limit=None, shard=None, **settings):
         self.kernels = kernels or ReferenceKernels()
-        self.model = load_model(ExecutorSettings(model=str(path), **settings), self.kernels, context_limit)
+        settings = ExecutorSettings(model=str(path), context_length=context_limit, **settings)
+        self.model = load_model(settings, self.kernels, shard)
 
     def logprobs(self, tokens=PROMPT, store=None, slot=0):
         """[len(tokens), vocabulary], from one pass on the first pages."""
@@ -39,9 +43,21 @@ class DirectModel:
             lists=ints(range(pages)),
             adapters=store and Adapters(zeros + slot, store.table, store.memory),
         )
-        cache = self.kernels.new_cache(self.model.shape.layers, pages, self.model.shape.heads)
-        hidden = self.model.forward(self.model.embed(batch.tokens), batch, cache)
-        return self.model.logits(hidden).log_softmax(-1).cpu()
+        hidden = self.model.forward(self.model.embedding(batch.tokens), context_for(self.model, batch, pages))
+        return self.model.embedding.logits(hidden).log_softmax(-1).cpu()
+
+    def key_frequencies(self):
+        """[layers, rotary width / 2]."""
+        return torch.stack([layer.rotary.frequencies for layer in self.model.attention_layers])
+
+
+def context_for(model, batch, pages):
+    """A new cache, in which each group of layers has the batch's `pages` pages to itself."""
+    groups, last = range(model.cache_layout.groups), int(batch.positions.max())
+    cache = KvCache(model, len(groups) * pages, last + 1)
+    cache.reach(last)
+    moved = [(batch.lists + n * pages, batch.cache_slots + n * pages * PAGE_SIZE) for n in groups]
+    return cache.context([replace(batch, lists=lists, cache_slots=slots) for lists, slots in moved])
 
 
 @torch.no_grad()

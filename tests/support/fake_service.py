@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.statuses import to_status
 
 MAX_MESSAGE_BYTES = 8 << 20
 
@@ -72,7 +73,7 @@ class FakeService:
                     self.cancelled.wait()
                     context.abort(grpc.StatusCode.CANCELLED, "")
                 if isinstance(step, Exception):
-                    context.abort_with_status(step.to_status())
+                    context.abort_with_status(to_status(step))
                 yield step
 
         coders = message_factory.GetMessageClass(method.input_type).FromString, empty.SerializeToString

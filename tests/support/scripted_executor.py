@@ -12,11 +12,12 @@ import grpc
 
 from tests.support.processes import Service
 from tests.support.tiny_models import VOCAB_SIZE
-from tokenloom.executor.v1 import executor_pb2 as link
-from tokenloom.executor.v1 import executor_pb2_grpc
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.transport import MAX_LINK_MESSAGE_BYTES, PROTOCOL_VERSION, server_options
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common import executor_pb2 as link
+from tokenloom_common import executor_pb2_grpc
+from tokenloom_common.failures import RequestError
+from tokenloom_common.statuses import to_status
+from tokenloom_common.transport import MAX_LINK_MESSAGE_BYTES, PROTOCOL_VERSION, server_options
 
 MAX_TOP_LOGPROBS = 20
 MAX_IN_FLIGHT = 8
@@ -60,6 +61,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
         self.obeying = threading.Event()
         self.obeying.set()
         self.answering = True
+        self.adapters, self.snapshots = [], set()
         self._model = pb.Model(
             context_length=context_length,
             vocab_size=VOCAB_SIZE,
@@ -124,11 +126,15 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
     def GetStats(self, request, context):
         return self.stats
 
+    def Discover(self, request, context):
+        found = (request.tenant, request.snapshot) in self.snapshots
+        return link.DiscoverResponse(adapters=self.adapters, has_snapshot=found)
+
     def Administer(self, request, context):
         self.orders.append(request)
         self.obeying.wait(30)
         if self.admin_error:
-            context.abort_with_status(self.admin_error.to_status())
+            context.abort_with_status(to_status(self.admin_error))
         return link.AdministerResponse()
 
 

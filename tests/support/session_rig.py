@@ -82,19 +82,19 @@ class SessionRunner(ToyRunner):
         self._drawn = list(map(toy_draw, states, draws.positions))
         results = np.zeros(len(states), SAMPLE_RESULT)
         results["token"], results["top_ids"][:, 0], results["top_logprobs"][:, 0] = self._drawn, 7, states
-        return records.Outcome(results, self._drawn, [self._answer(read) for read in plan.reads])
+        return records.StepOutput(results, self._drawn, [self._answer(read) for read in plan.reads])
 
     def recover(self, error):
         for plan, _ in self._steps:
             for edit in plan.edits:
                 for target in edit.targets:
-                    if isinstance(edit, records.CopyPages):
+                    if isinstance(edit, records.CopyBlocks):
                         self.wipe(target)
                     else:
                         (self._cache if isinstance(edit, records.CopySlots) else self._states).pop(
                             target, None
                         )
-            for _, slot, listed in self._rows(plan):
+            for _, slot, _, listed in self._rows(plan):
                 self._cache.pop(listed[-1] * PAGE_SIZE + slot % PAGE_SIZE, None)
             for target in plan.saves:
                 self._states.pop(target, None)
@@ -132,16 +132,18 @@ class SessionRunner(ToyRunner):
     def _forward(self, plan):
         for edit in plan.edits:
             self._edit(edit)
-        for row, slot, listed in self._rows(plan):
+        states = {}
+        for row, slot, _, listed in self._rows(plan):
             *earlier, own = (
                 listed[each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE for each in range(slot + 1)
             )
-            value = plan.tokens[row] if plan.tokens[row] >= 0 else max(0, self._drawn[~plan.tokens[row]])
+            value = max(0, self._drawn[plan.awaited[row]]) if row in plan.awaited else plan.tokens[row]
             if row in plan.input_states:
                 value = self._read(self._states, plan.input_states[row])
             start, count = plan.masks.get(row, (0, 0))
             context = [self._read(self._cache, place) for place in earlier]
             result = toy_row(value, plan.positions.get(row, slot), context, plan.lists[start : start + count])
+            assert states.setdefault(row, result) == result or self.stray_reads, "the groups disagree"
             self._cache[own], self._states[self.limits.first_row_state + row] = result
         for target, source in plan.saves.items():
             self._states[target] = self._states[source]
@@ -195,6 +197,7 @@ class SessionRig(Rig):
         super().__init__(runner or SessionRunner(), **keywords)
         self.sessions = {}
         self.registry = self.intake.sessions
+        self.shared = self.registry.shared
         if isinstance(self.runner, SessionRunner):
             take = self.pool.take
             # A page that is handed out while a step still needs it then shows as a stray read.
@@ -210,9 +213,9 @@ class SessionRig(Rig):
 
     def assert_at_rest(self):
         super().assert_at_rest()
-        states = self.registry.embeddings.pool
-        assert (self.pool.pinned, states.pinned, states.available) == (0, 0, states.total)
-        assert not (self.registry.small_rows or self.registry.pending)
+        states = self.shared.embeddings.manager
+        assert (self.cache.pinned, states.pinned, states.available) == (0, 0, states.total)
+        assert not (self.shared.small_rows or self.registry.pending)
         assert not getattr(self.runner, "stray_reads", None)
 
     def _receive(self, step):

@@ -9,10 +9,10 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support.tiny_models import CHAT_TEMPLATE, write_tokenizer
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.frontend_settings import FrontendSettings
 from tokenloom.v1 import inference_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError
+from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.text import load_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

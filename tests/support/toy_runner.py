@@ -1,7 +1,8 @@
 """A runner with no model, and an engine driven by hand.
 
-A slot's "KV" is a hash of every token up to it, chained through the page list, so a wrong page, a stale slot
-or a misplaced token changes the output. Steps only run when they are collected, as late as a GPU might.
+A row's state is a hash of every token up to it, chained through each group's block table, so a wrong block,
+a stale slot or a misplaced token changes the output. A slot also holds the hash before it, from which a
+window starts. Steps only run when they are collected, as late as a GPU might.
 """
 
 import zlib
@@ -9,12 +10,14 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from tokenloom.executor.v1 import executor_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.cache.specs import CacheLayout, FullSpec, WindowSpec
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
-from tokenloom_executor.link import Link
+from tokenloom_executor.link import FrontendLink
 from tokenloom_executor.running.interface import ModelFacts, Runner
-from tokenloom_executor.scheduling.plan import Limits, Outcome
+from tokenloom_executor.scheduling.plan import Limits, StepOutput
 from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 
 VOCAB_SIZE = 50
@@ -40,11 +43,24 @@ def expected_output(prompt, count, ending_ids=(), penalized=False):
     return tokens[len(prompt) :]
 
 
+def toy_layout(windows=(None,)):
+    """A group of one layer for each window."""
+    specs = tuple(WindowSpec(1, 1, window) if window else FullSpec(1, 1) for window in windows)
+    return CacheLayout(specs, tuple((layer,) for layer in range(len(specs))))
+
+
+def pass_rows(plan):
+    """For a model of one group."""
+    return plan.passes[::4]
+
+
 class ToyRunner(Runner):
     facts = ModelFacts()
 
-    def __init__(self, pages=64, rows=32, draws=16, overlaps=True, words=1 << 20):
-        self.limits = Limits(pages, 0, pages * PAGE_SIZE, VOCAB_SIZE, 1, rows, draws, words)
+    def __init__(self, pages=64, rows=32, draws=16, overlaps=True, list_space=1 << 20, windows=(None,)):
+        layout = toy_layout(windows)
+        context = layout.longest_sequence(pages, 4 * pages * PAGE_SIZE)
+        self.limits = Limits(layout, pages, 0, context, VOCAB_SIZE, 1, rows, draws, list_space)
         self.overlaps = overlaps
         # For each of submit, sample and collect: what its next calls raise, None for no error.
         self.faults = defaultdict(deque)
@@ -56,14 +72,14 @@ class ToyRunner(Runner):
         self._maybe_fail("submit")
         assert len(self._steps) < 2
         assert len(plan.tokens) <= self.limits.rows
-        assert len(plan.lists) <= self.limits.words
+        assert len(plan.lists) <= self.limits.list_space
         self.plans.append(plan)
         self._steps.append([plan, None])
 
     def sample(self, draws):
         self._maybe_fail("sample")
         assert len(draws.states) <= self.limits.draws
-        assert len(draws.lists) <= self.limits.words
+        assert len(draws.lists) <= self.limits.list_space
         self._steps[-1][1] = draws
 
     def collect(self):
@@ -80,13 +96,13 @@ class ToyRunner(Runner):
         reads = [
             np.array([sum(self._states[r.first + i] for i in range(r.count))], float) for r in plan.reads
         ]
-        return Outcome(results, self._drawn, reads)
+        return StepOutput(results, self._drawn, reads)
 
     def recover(self, error):
         # A lost step may have written anything to its slots.
         for plan, _ in self._steps:
-            for _, slot, pages in self._rows(plan):
-                self._cache[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = "damaged"
+            for _, slot, _, pages in self._rows(plan):
+                self._cache[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = "damaged", "damaged"
         self._steps.clear()
         self._drawn = []
         if isinstance(error, SystemError):
@@ -98,10 +114,13 @@ class ToyRunner(Runner):
             raise error
 
     def _rows(self, plan):
+        """Each row once for each group."""
         row = 0
-        for count, first, start, _ in np.reshape(plan.passes, (-1, 4)).tolist():
+        specs = self.limits.layout.specs
+        for count, first, _, *starts in np.reshape(plan.passes, (-1, 3 + len(specs))).tolist():
             for slot in range(first, first + count):
-                yield row, slot, plan.lists[start : start + slot // PAGE_SIZE + 1]
+                for spec, start in zip(specs, starts, strict=True):
+                    yield row, slot, spec, plan.lists[start : start + slot // PAGE_SIZE + 1]
                 row += 1
 
     def _forward(self, plan):
@@ -110,17 +129,21 @@ class ToyRunner(Runner):
             for target, source in zip(edit.targets, edit.sources, strict=True):
                 for offset in range(PAGE_SIZE):
                     self._cache[target, offset] = self._cache.get((source, offset))
-        written = set()
-        for row, slot, pages in self._rows(plan):
-            places = [(pages[earlier // PAGE_SIZE], earlier % PAGE_SIZE) for earlier in range(slot + 1)]
-            assert places[-1] not in written
-            written.add(places[-1])
-            token = plan.tokens[row]
-            self._cache[places[-1]] = token if token >= 0 else self._drawn[~token]
-            state = 0
-            for place in places:
-                state = mix(state, self._cache.get(place))
-            self._states[self.limits.first_row_state + row] = state
+        written, states = set(), defaultdict(set)
+        for row, slot, spec, pages in self._rows(plan):
+            seen = range(max(0, slot + 1 - getattr(spec, "window", slot + 1)), slot + 1)
+            *earlier, own = [(pages[each // PAGE_SIZE], each % PAGE_SIZE) for each in seen]
+            assert own not in written and max(block for block, _ in [*earlier, own]) < self.limits.blocks
+            written.add(own)
+            token = self._drawn[plan.awaited[row]] if row in plan.awaited else plan.tokens[row]
+            stored = [self._cache.get(place) or (None, None) for place in earlier]
+            state = stored[0][1] if seen[0] else 0
+            for each, _ in stored:
+                state = mix(state, each)
+            self._cache[own] = token, state
+            states[row].add(mix(state, token))
+        for row, by_group in states.items():
+            self._states[self.limits.first_row_state + row] = sum(by_group)
         for target, source in plan.saves.items():
             self._states[target] = self._states[source]
 
@@ -128,14 +151,15 @@ class ToyRunner(Runner):
 class Rig:
     """Plays the frontend to an engine that turns only when told to."""
 
-    def __init__(self, runner=None, policy="throughput", token_count=VOCAB_SIZE, **intake):
+    def __init__(self, runner=None, policy="throughput", token_count=VOCAB_SIZE, **settings):
         self.runner = runner or ToyRunner()
         self.engine = Engine(self.runner, policy)
-        self.scheduler, self.pool = self.engine.scheduler, self.engine.scheduler.pool
-        self.intake = Intake(self.engine, **intake)
-        self.link = Link(executor_pb2.Hello(token_count=token_count))
+        self.scheduler, self.cache = self.engine.scheduler, self.engine.scheduler.cache
+        self.pool = self.cache.pool
+        self.intake = Intake(self.engine, ExecutorSettings(model="toy", **settings))
+        self.link = FrontendLink(executor_pb2.Hello(token_count=token_count))
         self.link.send = lambda response: self._receive(response.step)
-        self.intake.open(self.link)
+        self.intake.links.add(self.link)
         self.tokens, self.scores = defaultdict(list), defaultdict(list)
         self.cached, self.endings, self.answers = {}, {}, {}
         self._last_id = 0
@@ -173,7 +197,7 @@ class Rig:
 
     def assert_at_rest(self):
         assert not (self.scheduler.running or self.scheduler.waiting or self.scheduler.in_flight)
-        assert not (self.link.work or self.pool.promised)
+        assert not (self.link.work or self.cache.promised)
         assert self.pool.available == self.pool.total
 
     def _receive(self, step):

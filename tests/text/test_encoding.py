@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import text_models as tm
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.failures import StartupError
+from tokenloom_common.model_files import ModelFiles
 from tokenloom_frontend.text.vocabulary.spellings import BREAK
 
 FRAGMENTS = ["a", "an", "b", " ", "  ", "\n", "é", "😀", "2024", "<", "|>", "<|im_", "end|>", BREAK]

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from tests.support import text_models as tm
 from tests.support.tiny_models import CORPUS
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
+from tokenloom_common.model_files import ModelFiles
 
 SAMPLE = "<|im_start|>It's 2024:   the fox\n\n  é😀<|im_end|> a+=b"
 # Runs of spaces tie, as in Llama 2. The last piece spans two words.

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support import text_models as tm
 from tests.support.tiny_models import CHAT_TEMPLATE
-from tokenloom_frontend.text.output.reasoning import Phase, ReasoningSplitter
+from tokenloom_common.reasoning import Phase, ReasoningState, ReasoningTags
 
 TAGS = ["<think>", "</think>"]
 TEMPLATE = CHAT_TEMPLATE + (
@@ -70,8 +70,11 @@ def test_the_executor_hears_of_reasoning_only_when_it_can_come(thinker):
 @given(st.lists(st.sampled_from([*TAGS, "<", "</", "think>", "\n", " " * 5, "a"]), max_size=8).map("".join))
 def test_every_split_gives_the_same_reasoning(output):
     def parse(chunks):
-        stage = ReasoningSplitter(*TAGS, Phase.UNDECIDED, skips_spaces=True)
-        return ["".join(side) for side in zip(*map(stage.feed, chunks), stage.flush(), strict=True)]
+        tags, state, parts = ReasoningTags(*TAGS, skips_spaces=True), ReasoningState(Phase.UNDECIDED), []
+        for chunk in chunks:
+            state, *settled = tags.advance(state, chunk)
+            parts.append(settled)
+        return ["".join(side) for side in zip(*parts, state.flush(), strict=True)]
 
     whole = parse([output])
     assert parse(output) == whole

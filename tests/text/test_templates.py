@@ -4,7 +4,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from tests.support import text_models as tm
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
 from tokenloom_frontend.text import limits
 
 # Uses what real templates use: trimmed blocks, namespaces, macros, loop controls and transformers' additions.

@@ -8,8 +8,8 @@ from tiktoken_ext import openai_public
 from tokenizers import Tokenizer
 
 from tests.support import text_models as tm
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
+from tokenloom_common.model_files import ModelFiles
 from tokenloom_frontend.text.vocabulary.patterns import NAMED_PATTERNS
 
 GPT2 = "openai-community/gpt2"

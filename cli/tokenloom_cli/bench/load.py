@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
+import uvloop
 
 import tokenloom
 from tokenloom._errors import from_rpc_error
@@ -24,7 +25,6 @@ def run_load(
     concurrency: int | None = None,
     rate: float | None = None,
     overrides: GenerateRequest | Sequence[GenerateRequest] | None = None,
-    ignore_eos: bool = True,
     seed: int = 0,
     on_done: Callable[[Trace], None] = lambda _: None,
     **client_arguments: Any,
@@ -40,7 +40,7 @@ def run_load(
         overrides = [overrides or GenerateRequest()] * len(prompts)
     requests = []
     for prompt, override in zip(prompts, overrides, strict=True):
-        stopping = inference_pb2.Stopping(max_tokens=output_tokens, ignore_eos=ignore_eos)
+        stopping = inference_pb2.Stopping(max_tokens=output_tokens, ignore_eos=True)
         request = GenerateRequest(prompt=prompt_message(prompt), stopping=stopping)
         request.sampling.temperature = 0
         request.MergeFrom(override)
@@ -55,17 +55,7 @@ def run_load(
             await (load.at_rate(rate, seed) if rate else load.at_concurrency(concurrency or 1))
             return summarize(load.traces, time.perf_counter() - start, time.process_time() - cpu_start)
 
-    with asyncio.Runner(loop_factory=_new_event_loop) as runner:
-        return runner.run(measure())
-
-
-def _new_event_loop() -> asyncio.AbstractEventLoop:
-    """An executor's image has no uvloop."""
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
+    return uvloop.run(measure())
 
 
 def poisson_gaps(rate: float, seed: int) -> Iterator[float]:

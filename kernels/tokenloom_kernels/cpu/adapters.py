@@ -4,21 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.cpu.emit import Value, Variable, loop
-from tokenloom_kernels.cpu.native import (
-    Halves,
-    Ints,
-    Matrix,
-    Words,
-    emitted,
-    operation,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.vectors import chunks, fma, prefetch, reduce, smaller, splat
-from tokenloom_kernels.interface import Adapters
+from ..interface import Adapters
+from .emit import Value, Variable, loop
+from .native import Halves, Ints, Matrix, Words, emitted, operation, read, row_of, share
+from .tape import Recorder
+from .vectors import chunks, fma, prefetch, reduce, smaller, splat
 
 MAX_RANK = 256
 # Ranks taken in one walk along a row.

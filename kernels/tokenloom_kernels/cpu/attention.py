@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.cpu.attention_tiles import (
+from ..interface import Batch, Heads
+from ..layout import PADDING_SLOT, PAGE_SIZE
+from .attention_tiles import (
     SPAN,
     STRANDS,
     VALUES,
@@ -19,23 +21,9 @@ from tokenloom_kernels.cpu.attention_tiles import (
     score,
     weigh,
 )
-from tokenloom_kernels.cpu.native import (
-    Floats,
-    Halves,
-    Ints,
-    Matrix,
-    Rows,
-    Words,
-    compiled,
-    operation,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.unit import HOST, LANES
-from tokenloom_kernels.interface import Batch, Heads
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE
+from .native import Floats, Halves, Ints, Matrix, Rows, Words, compiled, operation, read, row_of, share
+from .tape import Recorder
+from .unit import HOST, LANES
 
 TILE_ROWS = HOST.float_tiling.rows
 MOST_TASK_ROWS = 16

@@ -7,11 +7,13 @@ vector), and the weighted sum of values. A slot with no weight leaves every bit 
 import math
 from typing import Any, NamedTuple
 
-from tokenloom_kernels.cpu.emit import I8, I64, Value, Variable, cases, loop, select, unit, when
-from tokenloom_kernels.cpu.float_tiles import Lookahead, Sums, float_tile
-from tokenloom_kernels.cpu.native import emitted, row_of
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import (
+from ..interface import WeightFormat
+from ..layout import PAGE_SIZE
+from .emit import I8, I64, Value, Variable, cases, loop, select, unit, when
+from .float_tiles import Lookahead, Sums, float_tile
+from .native import emitted, row_of
+from .unit import LANES
+from .vectors import (
     CACHE_LINE,
     chunks,
     exp,
@@ -26,8 +28,6 @@ from tokenloom_kernels.cpu.vectors import (
     splat,
     store,
 )
-from tokenloom_kernels.interface import WeightFormat
-from tokenloom_kernels.layout import PAGE_SIZE
 
 # Spans start at multiples of SPAN, and span n adds to the partial of strand n % STRANDS. Threads may take
 # a strand each, and the result is the same as if one took all.

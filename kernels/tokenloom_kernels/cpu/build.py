@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 
-from tokenloom_kernels.cpu.native import OPERATIONS, OPTIONS, SIGNATURE, Operation
+from .native import OPERATIONS, OPTIONS, SIGNATURE, Operation
 
 
 @cache

@@ -8,11 +8,11 @@ from itertools import product
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from tokenloom_kernels.cpu.emit import I8, Value, Variable, loop, opaque, unit
-from tokenloom_kernels.cpu.panels import typed, widen
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import CACHE_LINE, fma, in_order, join, load, prefetch, splat, split
-from tokenloom_kernels.interface import WeightFormat
+from ..interface import WeightFormat
+from .emit import I8, Value, Variable, loop, opaque, unit
+from .panels import typed, widen
+from .unit import LANES
+from .vectors import CACHE_LINE, fma, in_order, join, load, prefetch, splat, split
 
 UNROLL = 4
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from tokenloom_kernels.cpu.emit import I8, I16, I32, Value, builder, call, unit
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import join, shuffle, splat, split
+from .emit import I8, I16, I32, Value, builder, call, unit
+from .unit import LANES
+from .vectors import join, shuffle, splat, split
 
 
 def _as(vector: Value, element: Any) -> Value:

@@ -9,27 +9,16 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE
-from tokenloom_kernels.cpu.emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
-from tokenloom_kernels.cpu.float_tiles import Lookahead
-from tokenloom_kernels.cpu.integer_dots import add_quads, dot_pairs, total_of_quads
-from tokenloom_kernels.cpu.native import Matrix, Words, emitted, operation, read, row_of, share
-from tokenloom_kernels.cpu.panels import FORMATS, SCALE_BYTES, block_scales
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import (
-    CACHE_LINE,
-    ROUNDER,
-    fma,
-    larger,
-    load,
-    magnitude,
-    prefetch,
-    reduce,
-    splat,
-    store,
-)
-from tokenloom_kernels.interface import WeightFormat
+from ..blocks import BLOCK_BYTES, BLOCK_SIZE
+from ..interface import WeightFormat
+from .emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
+from .float_tiles import Lookahead
+from .integer_dots import add_quads, dot_pairs, total_of_quads
+from .native import Matrix, Words, emitted, operation, read, row_of, share
+from .panels import FORMATS, SCALE_BYTES, block_scales
+from .tape import Recorder
+from .unit import LANES
+from .vectors import CACHE_LINE, ROUNDER, fma, larger, load, magnitude, prefetch, reduce, splat, store
 
 INPUT_TYPES = {WeightFormat.Q8_0: I16, WeightFormat.Q4_0: I8}
 # A rounded block is these 32-bit words: its scale, what Q4_0's offset of 8 takes from a sum, its integers.

@@ -5,27 +5,16 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.blocks import BLOCK_BYTES
-from tokenloom_kernels.cpu.emit import Variable, cases, loop, unit, when
-from tokenloom_kernels.cpu.float_tiles import Lookahead, float_tile
-from tokenloom_kernels.cpu.integer_tiles import integer_tile, round_inputs
-from tokenloom_kernels.cpu.native import (
-    Bytes,
-    Floats,
-    Matrix,
-    Words,
-    emitted,
-    operation,
-    present,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.panels import FORMATS
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.unit import HOST, LANES, Tiling, Unit
-from tokenloom_kernels.cpu.vectors import CACHE_LINE, load, smaller, splat, store
-from tokenloom_kernels.interface import Weight, WeightFormat
+from ..blocks import BLOCK_BYTES
+from ..interface import Weight, WeightFormat
+from .emit import Variable, cases, loop, unit, when
+from .float_tiles import Lookahead, float_tile
+from .integer_tiles import integer_tile, round_inputs
+from .native import Bytes, Floats, Matrix, Words, emitted, operation, present, read, row_of, share
+from .panels import FORMATS
+from .tape import Recorder
+from .unit import HOST, LANES, Tiling, Unit
+from .vectors import CACHE_LINE, load, smaller, splat, store
 
 # The rows that a task multiplies by each of its panels should stay in the second-level cache.
 BAND_BYTES = 256 << 10

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.cpu.vectors import CACHE_LINE
+from .vectors import CACHE_LINE
 
 HUGE_PAGE = 2 << 20
 Block = npt.NDArray[np.uint8]

@@ -16,8 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 from torch import Tensor
 
-from tokenloom_kernels.cpu.emit import I64, Value, emitting
-from tokenloom_kernels.cpu.unit import HOST
+from .emit import I64, Value, emitting
+from .unit import HOST
 
 
 class Rows(NamedTuple):

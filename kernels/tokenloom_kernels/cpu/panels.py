@@ -11,24 +11,14 @@ from numba import types
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE
-from tokenloom_kernels.cpu.emit import F32, I16, I32, Value, Variable, cases
-from tokenloom_kernels.cpu.memory import Arena
-from tokenloom_kernels.cpu.native import (
-    Bytes,
-    Ints,
-    Matrix,
-    Words,
-    emitted,
-    operation,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.cpu.vectors import from_half, load
-from tokenloom_kernels.interface import Weight, WeightFormat
+from ..blocks import BLOCK_BYTES, BLOCK_SIZE
+from ..interface import Weight, WeightFormat
+from .emit import F32, I16, I32, Value, Variable, cases
+from .memory import Arena
+from .native import Bytes, Ints, Matrix, Words, emitted, operation, read, row_of, share
+from .tape import Recorder
+from .unit import LANES
+from .vectors import from_half, load
 
 # Compiled code knows a format by its place here.
 FORMATS = list(WeightFormat)
@@ -121,7 +111,7 @@ def _embed(words: Words, task: int, thread: int) -> None:
             result[column] = _weight_at(panel, job.format, token % LANES, column) * job.scale
 
 
-def embed(recorder: Recorder, table: Weight, ids: Tensor, scale: float) -> Tensor:
+def embed(recorder: Recorder, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
     rows = ids.shape[0]
     result, tasks = recorder.empty(rows, table.inputs), recorder.row_tasks(rows, table.inputs * LANES)
     shape = table.data.shape[1], FORMATS.index(table.format), table.outputs, table.inputs

@@ -7,25 +7,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.cpu.emit import Value, loop
-from tokenloom_kernels.cpu.native import (
-    Floats,
-    Halves,
-    Ints,
-    Matrix,
-    Words,
-    emitted,
-    operation,
-    present,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.rowwise import copy_row, normalize_row
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.vectors import chunks, to_half
-from tokenloom_kernels.interface import Batch, Heads, Norm
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE
+from ..interface import Batch, Heads, Norm
+from ..layout import PADDING_SLOT, PAGE_SIZE
+from .emit import Value, loop
+from .native import Floats, Halves, Ints, Matrix, Words, emitted, operation, present, read, row_of, share
+from .rowwise import copy_row, normalize_row
+from .tape import Recorder
+from .vectors import chunks, to_half
 
 
 class Rotation(NamedTuple):
@@ -94,7 +82,7 @@ def rotate_and_store(
     cache: Tensor,
     batch: Batch,
     heads: Heads,
-    head_norms: tuple[Norm, Norm] | None,
+    head_norms: tuple[Norm, Norm] | None = None,
 ) -> None:
     rows, width = qkv.shape
     tasks = recorder.row_tasks(rows, 4 * width)

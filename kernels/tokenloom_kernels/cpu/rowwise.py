@@ -5,22 +5,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tokenloom_kernels.cpu.emit import F32, Value, Variable, call, cases, when
-from tokenloom_kernels.cpu.native import (
-    Floats,
-    Ints,
-    Matrix,
-    Words,
-    emitted,
-    operation,
-    present,
-    read,
-    row_of,
-    share,
-)
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.vectors import chunks, exp, fma, reduce, smaller, splat
-from tokenloom_kernels.interface import Activation, Norm
+from ..interface import Activation, Norm
+from .emit import F32, Value, Variable, call, cases, when
+from .native import Floats, Ints, Matrix, Words, emitted, operation, present, read, row_of, share
+from .tape import Recorder
+from .vectors import chunks, exp, fma, reduce, smaller, splat
 
 ACTIVATIONS = list(Activation)
 
@@ -76,7 +65,7 @@ def _norm(words: Words, task: int, thread: int) -> None:
         _add_and_normalize(job, row)
 
 
-def norm(recorder: Recorder, residual: Tensor, norm: Norm, add: Tensor | None) -> Tensor:
+def norm(recorder: Recorder, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
     rows, width = residual.shape
     result, tasks = recorder.empty(rows, width), recorder.row_tasks(rows, width)
     settings = norm.scale, norm.bias, norm.epsilon, norm.centered

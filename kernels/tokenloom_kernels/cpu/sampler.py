@@ -8,22 +8,13 @@ from llvmlite import ir
 from numba import from_dtype, types
 from torch import Tensor
 
-from tokenloom_kernels.cpu.emit import F32, I8, I32, Value
-from tokenloom_kernels.cpu.native import (
-    Ints,
-    Matrix,
-    Words,
-    compiled,
-    emitted,
-    operation,
-    read,
-    row_of,
-)
-from tokenloom_kernels.cpu.scores import adjust, exponentiate, first_equal, highest
-from tokenloom_kernels.cpu.selection import BUCKETS, keep_best, list_best
-from tokenloom_kernels.cpu.tape import Recorder
-from tokenloom_kernels.cpu.unit import LANES
-from tokenloom_kernels.layout import MAX_TOP_LOGPROBS, NO_TOKEN, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
+from ..layout import MAX_TOP_LOGPROBS, NO_TOKEN, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
+from .emit import F32, I8, I32, Value
+from .native import Ints, Matrix, Words, compiled, emitted, operation, read, row_of
+from .scores import adjust, exponentiate, first_equal, highest
+from .selection import BUCKETS, keep_best, list_best
+from .tape import Recorder
+from .unit import LANES
 
 _split_mix: Any = compiled(split_mix)
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from numba import types
 
-from tokenloom_kernels.cpu.emit import F32, I32, Value, Variable, select
-from tokenloom_kernels.cpu.native import Floats, Ints, compiled, emitted
-from tokenloom_kernels.cpu.rowwise import copy_row
-from tokenloom_kernels.cpu.vectors import chunks, exp, lane_numbers, larger, reduce, smaller, splat
-from tokenloom_kernels.reference_sampler import SCORE_LIMIT
+from ..reference_sampler import SCORE_LIMIT
+from .emit import F32, I32, Value, Variable, select
+from .native import Floats, Ints, compiled, emitted
+from .rowwise import copy_row
+from .vectors import chunks, exp, lane_numbers, larger, reduce, smaller, splat
 
 
 @emitted(types.float32)

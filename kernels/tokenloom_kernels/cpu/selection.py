@@ -2,8 +2,8 @@
 
 from numba import types
 
-from tokenloom_kernels.cpu.emit import I32, Value, select
-from tokenloom_kernels.cpu.native import Floats, Ints, compiled, emitted, present
+from .emit import I32, Value, select
+from .native import Floats, Ints, compiled, emitted, present
 
 DIGIT_BITS = 11
 BUCKETS = 1 << DIGIT_BITS

@@ -10,17 +10,32 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tokenloom_kernels.cpu.build import build
-from tokenloom_kernels.cpu.memory import Pool
-from tokenloom_kernels.cpu.native import Operation, encode
-from tokenloom_kernels.cpu.threads import Threads
+from .build import build
+from .memory import Pool
+from .native import Operation, encode
+from .threads import Threads
 
 HEADER = struct.Struct("3q")
 # A tape for 30 layers is about 40 KB.
 KEPT_TAPES = 512
 # A task should outlast the cost of handing it to another core. In elements that it reads.
 SMALLEST_TASK = 8192
+
+
+class _OnlyViews(TorchDispatchMode):
+    """A torch operation would run once, on results that don't exist yet, and never be replayed."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise torch imports its compiler on the first call, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            raise RuntimeError(f"{func} can't be recorded: a step may only call kernels and take views")
+        return func(*args, **kwargs or {})
 
 
 class Recorder:
@@ -55,7 +70,8 @@ class Recorder:
             else:
                 self._recording.append(entry)
 
-    def replay(self, key: Hashable, work: Callable[[], None]) -> None:
+    def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:
+        key = rows, key
         with self._lock:
             if key not in self._tapes:
                 self._tapes[key] = self._record(work)
@@ -67,7 +83,8 @@ class Recorder:
     def _record(self, work: Callable[[], None]) -> npt.NDArray[np.int64]:
         self._recording = []
         try:
-            work()
+            with _OnlyViews():  # type: ignore[no-untyped-call]
+                work()
             return _join(self._recording)
         finally:
             self._recording = None

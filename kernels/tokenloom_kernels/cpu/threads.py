@@ -17,9 +17,9 @@ import numpy.typing as npt
 from llvmlite import ir
 from numba import types
 
-from tokenloom_kernels.cpu.build import build
-from tokenloom_kernels.cpu.emit import I8, I32, I64, VOID, Value, builder, call, unit
-from tokenloom_kernels.cpu.native import Words, compiled, emitted, operation
+from .build import build
+from .emit import I8, I32, I64, VOID, Value, builder, call, unit
+from .native import Words, compiled, emitted, operation
 
 # A tape's entry is these words, then its job. An entry with no tasks ends the tape.
 FUNCTION, TASKS, LENGTH, JOB = range(4)

@@ -7,23 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from tokenloom_kernels.cpu.emit import (
-    F32,
-    I8,
-    I16,
-    I32,
-    VOID,
-    Operand,
-    Value,
-    builder,
-    call,
-    convert,
-    loop,
-    select,
-    unit,
-    when,
-)
-from tokenloom_kernels.cpu.unit import LANES
+from .emit import F32, I8, I16, I32, VOID, Operand, Value, builder, call, convert, loop, select, unit, when
+from .unit import LANES
 
 CACHE_LINE = 64
 LARGEST_HALF = 65504.0

@@ -1,5 +1,5 @@
 """The kernels for NVIDIA GPUs of compute capability 8.0 and later. CuPy is imported only with a GPU."""
 
-from tokenloom_kernels.cuda.kernels import CudaKernels
+from .kernels import CudaKernels
 
 __all__ = ["CudaKernels"]

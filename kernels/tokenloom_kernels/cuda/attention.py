@@ -7,9 +7,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.cuda.launcher import Launcher
-from tokenloom_kernels.cuda.program import Program
-from tokenloom_kernels.interface import Batch, Heads
+from ..interface import Batch, Heads
+from .launcher import Launcher
+from .program import Program
 
 HEAD_SIZES = (16, 32, 64, 96, 128, 256)
 PLAN = Program("attention_plan", threads=256)
@@ -25,7 +25,7 @@ _TASK_WORDS = 8
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BlockShape:
     """A block's shape, and the passes that it takes. `attention_task.cuh` says what lines and steps are."""
 
     program: Program
@@ -38,7 +38,7 @@ class Tiling:
 
 
 @cache
-def tilings(head_size: int) -> tuple[Tiling, Tiling]:
+def tilings(head_size: int) -> tuple[BlockShape, BlockShape]:
     """One warp a block for decoding, which memory limits, and four for prefill, which arithmetic limits."""
     if head_size not in HEAD_SIZES:
         raise ValueError(
@@ -48,26 +48,26 @@ def tilings(head_size: int) -> tuple[Tiling, Tiling]:
     # The largest heads leave registers for only half as much.
     step_keys, wide_tiles = (32, 1) if head_size > 128 else (64, 2)
 
-    def tiling(warps: int, warp_tiles: int, fewest: int, most: int, blocks: int) -> Tiling:
+    def tiling(warps: int, warp_tiles: int, fewest: int, most: int, blocks: int) -> BlockShape:
         lines = warps * warp_tiles * 16
         shared_bytes = (lines + 2 * step_keys) * (head_size + 8) * 2 + lines * 28
         macros = (("HEAD_SIZE", head_size), ("STEP_KEYS", step_keys), ("WARP_TILES", warp_tiles))
         program = Program("attention", 32 * warps, shared_bytes, macros)
-        return Tiling(program, lines, step_keys, fewest, most, blocks)
+        return BlockShape(program, lines, step_keys, fewest, most, blocks)
 
     return tiling(1, 1, 1, _NARROW_LINES, 5), tiling(4, wide_tiles, _NARROW_LINES + 1, _UNLIMITED, 2)
 
 
 @dataclass(frozen=True)
-class Plan:
-    tiling: Tiling
+class AttentionPlan:
+    tiling: BlockShape
     tasks: Tensor
     task_count: Tensor
     grid_height: int
     split_budget: int
 
 
-def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) -> list[Plan]:
+def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) -> list[AttentionPlan]:
     rows, group = batch.slots.shape[0], heads.queries // heads.keys
     lines = rows * group
     plans = []
@@ -85,12 +85,12 @@ def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) ->
             _window(heads), tiling.fewest_lines, tiling.most_lines, tiling.lines, tiling.step_keys, budget,
         )  # fmt: skip
         likely = min(rows, _LIKELY_PASSES) if tiling.fewest_lines == 1 else lines // tiling.lines + 1
-        plans.append(Plan(tiling, tasks, count, min(likely + budget, _MAX_GRID_HEIGHT), budget))
+        plans.append(AttentionPlan(tiling, tasks, count, min(likely + budget, _MAX_GRID_HEIGHT), budget))
     return plans
 
 
 def attend(
-    launch: Launcher, plans: list[Plan], queries: Tensor, cache: Tensor, batch: Batch, heads: Heads
+    launch: Launcher, plans: list[AttentionPlan], queries: Tensor, cache: Tensor, batch: Batch, heads: Heads
 ) -> Tensor:
     out = launch.empty(*queries.shape)
     group = heads.queries // heads.keys

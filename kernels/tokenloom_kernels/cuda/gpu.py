@@ -1,6 +1,7 @@
 """All that the kernel set asks of CuPy and of the CUDA driver."""
 
 import gc
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from tokenloom_kernels.cuda.program import COMPILER_OPTIONS, Program, read_source
+from .program import COMPILER_OPTIONS, Program, read_source
 
 Grid = tuple[int, ...]
 Launch = Callable[[Grid, Sequence[np.generic]], None]
@@ -17,6 +18,21 @@ Work = Callable[[], None]
 # No graph is ever destroyed, even one whose capture failed. torch would free its stream's cuBLAS workspace
 # with it, which the other graphs of that stream still write to.
 _GRAPHS: list[torch.cuda.CUDAGraph] = []
+
+
+def obstacle(own_kernels: bool = True) -> str | None:
+    """Why this machine can't run the CUDA kernels or, without `own_kernels`, even torch's."""
+    if not torch.cuda.is_available():
+        return "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
+    if not own_kernels:
+        return None
+    if torch.cuda.get_device_capability() < (8, 0):
+        return "the kernels need compute capability 8.0 or later; --kernels reference doesn't"
+    try:
+        importlib.import_module("cupy")
+    except ImportError as error:
+        return f"CuPy can't be imported ({error}): install the `cuda` extra"
+    return None
 
 
 class Gpu(Protocol):
@@ -37,23 +53,11 @@ class NvidiaGpu:
     """torch's current device."""
 
     def __init__(self) -> None:
-        if not torch.cuda.is_available():
-            raise ValueError("the CUDA kernels need an NVIDIA GPU, and torch finds none")
+        if problem := obstacle():
+            raise ValueError(f"the CUDA kernels can't run: {problem}")
         self.device = torch.device("cuda", torch.cuda.current_device())
-        properties = torch.cuda.get_device_properties(self.device)
-        if properties.major < 8:
-            raise ValueError(
-                f"the CUDA kernels need compute capability 8.0 or later, and {properties.name} has "
-                f"{properties.major}.{properties.minor}: use --kernels reference"
-            )
-        try:
-            import cupy
-        except ImportError as error:
-            raise ValueError(
-                f"the CUDA kernels need CuPy ({error}): install tokenloom[cuda], or use --kernels reference"
-            ) from error
-        self.processors: int = properties.multi_processor_count
-        self._cupy = cupy
+        self.processors: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._cupy = importlib.import_module("cupy")
         self._streams: dict[int, Any] = {}
         self._capture_stream = torch.cuda.Stream()
         # Graphs can share their memory and run in any order, since none leaves a result in it.

@@ -6,21 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_kernels.blocks import BLOCK_SIZE
-from tokenloom_kernels.cuda import attention, products
-from tokenloom_kernels.cuda.gpu import Gpu, NvidiaGpu, Work
-from tokenloom_kernels.cuda.launcher import Launcher
-from tokenloom_kernels.cuda.program import Program
-from tokenloom_kernels.interface import (
-    Activation,
-    Adapters,
-    Batch,
-    Heads,
-    Kernels,
-    Norm,
-    Weight,
-    WeightFormat,
-)
+from ..blocks import BLOCK_SIZE
+from ..interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from . import attention, products
+from .gpu import Gpu, NvidiaGpu, Work
+from .launcher import Launcher
+from .program import Program
 
 NORM = Program("norm_rows", threads=512)
 ACTIVATE = Program("activate")
@@ -51,7 +42,7 @@ class CudaKernels(Kernels):
         self._launch = Launcher(self._gpu, dtype)
         self._recordings: dict[tuple[int, Hashable], Work] = {}
         # Layers share a plan, but only inside `replay`: outside it, a batch's contents may change.
-        self._plans: dict[tuple[int, Heads], tuple[Batch, list[attention.Plan]]] | None = None
+        self._plans: dict[tuple[int, Heads], tuple[Batch, list[attention.AttentionPlan]]] | None = None
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape

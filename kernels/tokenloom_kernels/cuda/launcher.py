@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_kernels.cuda.gpu import Gpu, Grid, Launch
-from tokenloom_kernels.cuda.program import Parameter, Program
+from .gpu import Gpu, Grid, Launch
+from .program import Parameter, Program
 
 Argument = Tensor | float | None
 

@@ -7,32 +7,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_kernels.blocks import split_blocks
-from tokenloom_kernels.cuda.launcher import Launcher
-from tokenloom_kernels.cuda.program import Program
-from tokenloom_kernels.interface import Weight, WeightFormat
+from ..blocks import split_blocks
+from ..interface import Weight, WeightFormat
+from .launcher import Launcher
+from .program import Program
 
 BITS = {WeightFormat.BF16: 16, WeightFormat.F16: 16, WeightFormat.Q8_0: 8, WeightFormat.Q4_0: 4}
 
 
 @dataclass(frozen=True)
-class Tile:
+class ProductTile:
     program: Program
     rows: int
     columns: int
 
 
 @cache
-def tiles(bits: int) -> list[Tile]:
+def tiles(bits: int) -> list[ProductTile]:
     """Largest first. All fit the 99 KB of shared memory that the smallest supported GPUs allow."""
 
-    def tile(rows: int, columns: int, warps_down: int, depth: int, stages: int) -> Tile:
+    def tile(rows: int, columns: int, warps_down: int, depth: int, stages: int) -> ProductTile:
         row_bytes = (depth + 8) * 2
         weight_bytes = row_bytes if bits == 16 else depth // 32 * (2 + 4 * bits)
         macros = {"BITS": bits, "TILE_ROWS": rows, "TILE_COLUMNS": columns, "WARPS_DOWN": warps_down}
         macros |= {"DEPTH": depth, "STAGES": stages}
         shared_bytes = stages * (rows * row_bytes + columns * weight_bytes)
-        return Tile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns)
+        return ProductTile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns)
 
     if bits == 16:
         return [tile(128, 128, 2, 32, 4), tile(64, 128, 2, 64, 3), tile(16, 32, 1, 128, 5)]

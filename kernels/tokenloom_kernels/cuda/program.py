@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenloom_kernels import layout
+from .. import layout
 
 SOURCES = Path(__file__).with_name("source")
 # Only a written fmaf is fused, so that two variants of one expression can't round differently.

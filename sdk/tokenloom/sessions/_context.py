@@ -103,9 +103,8 @@ class Context:
             raise ValueError("the context has no token to go on from")
         self._store(len(self) - self._lane.session.model.max_batch_tokens)
         start = min(self._lane.stored, len(self) - 1)
-        return self._run(
-            start, len(self), outputs=[{**each, "row": len(self) - start - 1} for each in outputs]
-        )
+        row = len(self) - start - 1
+        return self._run(start, len(self), outputs=[{**each, "row": row} for each in outputs])
 
     def forward(
         self,

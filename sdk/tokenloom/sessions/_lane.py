@@ -2,14 +2,11 @@
 
 import contextlib
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from tokenloom._errors import TokenloomError
-from tokenloom.sessions._stream import Reply
+from tokenloom.sessions._stream import Reply, SessionStream
 from tokenloom.v1 import common_pb2, session_pb2
-
-if TYPE_CHECKING:
-    from tokenloom.sessions._session import Session
 
 
 class _Sent(NamedTuple):
@@ -24,7 +21,7 @@ def kv_pages(handles: list[int]) -> session_pb2.Resources:
 
 
 class Lane:
-    def __init__(self, session: "Session", priority: common_pb2.Priority) -> None:
+    def __init__(self, session: SessionStream, priority: common_pb2.Priority) -> None:
         self.session = session
         self.page_size = session.model.page_size
         # Replaced, never changed, since unanswered requests keep the list that they found.
@@ -32,7 +29,7 @@ class Lane:
         # The slots that will be good if all that has been sent succeeds.
         self.stored = 0
         self._priority = priority
-        self._queue: int | None = session._take_queue()
+        self._queue: int | None = session.take_queue()
         self._sent: deque[_Sent] = deque()
         self._after: list[Reply] = []
 
@@ -69,7 +66,7 @@ class Lane:
         """The pages of the first `slots` slots, allocated if need be."""
         count = -(-slots // self.page_size)
         if count > len(self.pages):
-            handles = self.session._new_handles(count - len(self.pages))
+            handles = self.session.new_handles(count - len(self.pages))
             self.send(self.stored, allocate=kv_pages(handles))
             self.pages = self.pages + handles
         return self.pages[:count]
@@ -82,7 +79,7 @@ class Lane:
 
     def fork(self) -> "Lane":
         source, child = self.covering(self.stored), Lane(self.session, self._priority)
-        child.pages, child.stored = self.session._new_handles(len(source)), self.stored
+        child.pages, child.stored = self.session.new_handles(len(source)), self.stored
         reply = self.send(self.stored, fork={"source": kv_pages(source), "handles": child.pages})
         child._sent.append(_Sent(reply, [], 0))
         child._after = [reply]
@@ -91,12 +88,11 @@ class Lane:
     def restore(self, snapshot: str) -> None:
         session = self.session
         # Only the answer says how many handles it takes.
-        with session._lock:
-            first = session._next_handle
-            found = self.wait(
-                self.send(0, import_snapshot={"name": snapshot, "first_handle": first})
-            ).snapshot
-            session._next_handle += found.count
+        with session.numbering:
+            first = session.next_handle
+            sent = self.send(0, import_snapshot={"name": snapshot, "first_handle": first})
+            found = self.wait(sent).snapshot
+            session.next_handle += found.count
         handles = list(range(first, first + found.count))
         if found.kind != session_pb2.RESOURCE_KIND_KV_PAGE:
             self.send(0, free={"kind": found.kind, "handles": handles})
@@ -110,5 +106,5 @@ class Lane:
         with contextlib.suppress(TokenloomError):
             self.settle()
         self.shrink(0)
-        self.session._idle_queues.append(self._queue)
+        self.session.idle_queues.append(self._queue)
         self._queue = None

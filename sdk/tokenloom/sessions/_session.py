@@ -1,7 +1,5 @@
 """One session: raw requests, and the contexts that are built on them."""
 
-import itertools
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -10,11 +8,8 @@ import grpc
 from tokenloom._requests import naming
 from tokenloom.sessions._context import Context
 from tokenloom.sessions._lane import Lane
-from tokenloom.sessions._stream import Reply, Stream
+from tokenloom.sessions._stream import Reply, SessionStream
 from tokenloom.v1 import common_pb2, inference_pb2, session_pb2
-
-# Contexts number their handles and queues from here, and leave the lower numbers to `send`.
-FIRST_NUMBER = 1 << 31
 
 
 class Session:
@@ -28,24 +23,18 @@ class Session:
         model: str,
         near_snapshot: str,
     ) -> None:
-        self._stream = Stream(channel, call_arguments)
+        self._stream = SessionStream(channel, call_arguments)
         try:
             self.info = self.send(start={"model": model, "near_snapshot": near_snapshot}).result().session
         except BaseException:
             self._stream.close(wait=False)
             raise
-        self.model = next((each for each in models if each.name == model), models[0])
+        self.model = self._stream.model = next((each for each in models if each.name == model), models[0])
         self._stream.max_in_flight = self.info.max_in_flight
-        self._lock = threading.Lock()
-        self._next_handle = FIRST_NUMBER
-        self._new_queues = itertools.count(FIRST_NUMBER)
-        self._idle_queues: list[int] = []
 
     def send(self, *, after: Iterable[Reply] = (), **fields: Any) -> Reply:
         """Sends an OpenRequest with these fields, as messages or dicts, and doesn't wait for it."""
-        with naming("request"):
-            request = session_pb2.OpenRequest(after=[reply.id for reply in after], **fields)
-        return self._stream.send(request)
+        return self._stream.send(after, **fields)
 
     def context(
         self,
@@ -59,7 +48,7 @@ class Session:
         with naming("priority"):
             level = session_pb2.OpenRequest(priority=f"PRIORITY_{priority.upper()}").priority
         adapter = common_pb2.Adapter(name=adapter) if isinstance(adapter, str) else adapter
-        context = Context(Lane(self, level), adapter)
+        context = Context(Lane(self._stream, level), adapter)
         try:
             if snapshot is not None:
                 context._restore(snapshot)
@@ -82,12 +71,3 @@ class Session:
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self._stream.close(wait=error_type is None)
-
-    def _new_handles(self, count: int) -> list[int]:
-        with self._lock:
-            self._next_handle += count
-            return list(range(self._next_handle - count, self._next_handle))
-
-    def _take_queue(self) -> int:
-        with self._lock:
-            return self._idle_queues.pop() if self._idle_queues else next(self._new_queues)

@@ -8,17 +8,15 @@ from typing import TypeVar
 
 import structlog
 
-from tokenloom.internal.failures import RequestError
-from tokenloom_executor.link import Link
+from tokenloom_common.failures import RequestError
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.scheduling import stalls
-from tokenloom_executor.scheduling.scheduler import Scheduler
-from tokenloom_executor.scheduling.step import Step
+from tokenloom_executor.scheduling.scheduler import ScheduledStep, Scheduler
 from tokenloom_executor.stats import Stats
 
 # Before each retry of a step that met a transient error.
 RETRY_PAUSES = (0.05, 0.2, 0.8)
-# How long work may stand with nothing to run. A session may be about to free its pages.
+# How long jobs may wait while nothing can run. A session may be about to free its pages.
 STALL_SECONDS = 5.0
 IDLE_POLL_SECONDS = 0.25
 # After this many good steps, a budget that was cut for a retry doubles again.
@@ -35,9 +33,12 @@ class Engine:
         self.runner = runner
         self.scheduler = Scheduler(runner.limits, policy)
         self.stats = Stats()
-        self.links: set[Link] = set()
         # Run before each plan, and a few times a second when idle.
         self.chores: list[Callable[[], None]] = []
+        # Runs after them. False if the next plan should wait for the step in flight.
+        self.speculate: Callable[[], bool] = lambda: True
+        # Sends the results that jobs have returned.
+        self.flush: Callable[[], None] = lambda: None
         # Goes up as long as the loop is alive, busy or not.
         self.turns = 0
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -86,11 +87,10 @@ class Engine:
             self._inbox.get()()
         for chore in self.chores:
             chore()
-        in_flight = self.scheduler.in_flight
-        earlier = bool(in_flight)
-        step = self.scheduler.plan()
+        earlier = bool(self.scheduler.in_flight)
+        step = self.scheduler.plan() if self.speculate() or not earlier else None
         # Answers that needed no step shouldn't wait for one.
-        self._flush()
+        self.flush()
         if step is None and not earlier:
             return self._check_for_stall()
         self._stalled_since = None
@@ -107,13 +107,13 @@ class Engine:
             sampled = (not earlier or self._retire()) and step is not None and self._sample(step)
             if sampled and not self.runner.overlaps:
                 self._retire()
-        self._flush()
+        self.flush()
         return True
 
-    def _sample(self, step: Step) -> bool:
-        for job, first, end in step.late:
-            if not job.done:
-                job.finish_draws(step.draws, first, end)
+    def _sample(self, step: ScheduledStep) -> bool:
+        for job, part in step.parts.items():
+            if job.finishes_draws and not job.done:
+                job.finish_draws(step, part)
         try:
             self.runner.sample(step.draws)
         except Exception as error:
@@ -124,7 +124,7 @@ class Engine:
     def _retire(self) -> bool:
         scheduler = self.scheduler
         try:
-            outcome = self.runner.collect()
+            output = self.runner.collect()
         except Exception as error:
             self._recover(error)
             return False
@@ -132,9 +132,9 @@ class Engine:
         self.stats.count_step(len(scheduler.in_flight[0].plan.tokens), now - self._step_began)
         self._step_began, self._retries = now, 0
         if self.stats.steps % RECOVERY_STEPS == 0:
-            scheduler.budget = min(2 * scheduler.budget, scheduler.limits.rows)
-        scheduler.retire(outcome)
-        self._flush()
+            scheduler.set_budget(2 * scheduler.budget)
+        scheduler.retire(output)
+        self.flush()
         return True
 
     def _recover(self, error: Exception) -> None:
@@ -144,17 +144,18 @@ class Engine:
         transient = self.runner.recover(error)
         scheduler.abandon()
         # There is no telling what the step wrote.
-        scheduler.pool.forget_all()
+        scheduler.cache.clear()
         if transient and self._retries < len(RETRY_PAUSES):
             log.warning("retrying a step", error=type(error).__name__, rows=len(step.plan.tokens))
-            scheduler.budget = max(1, min(scheduler.budget, len(step.plan.tokens)) // 2)
+            scheduler.set_budget(min(scheduler.budget, len(step.plan.tokens)) // 2)
             time.sleep(RETRY_PAUSES[self._retries])
             self._retries += 1
             return
         log.error("a step failed", rows=len(step.plan.tokens), exc_info=error)
-        self._retries, scheduler.budget = 0, scheduler.limits.rows
+        self._retries = 0
+        scheduler.set_budget(scheduler.limits.rows)
         failure = RequestError("MODEL_FAILED", f"the forward pass failed with {type(error).__name__}")
-        for job, _, _ in step.entries:
+        for job in step.parts:
             if not job.done:
                 job.fail(failure)
 
@@ -170,7 +171,3 @@ class Engine:
             if not job.done:
                 job.fail(error)
         return True
-
-    def _flush(self) -> None:
-        for link in self.links:
-            link.flush()

@@ -1,113 +1,140 @@
-"""Turns what a frontend sends into jobs. Runs on the engine's thread."""
+"""Turns what frontends send into jobs. Runs on the engine's thread."""
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.tracing import Attributes, record_span
 from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_common.tracing import Attributes, TraceSpan
+from tokenloom_executor.cache.keys import PrefixKeys
+from tokenloom_executor.constraints import Constraint
 from tokenloom_executor.engine import Engine
-from tokenloom_executor.jobs.embedding import Embedding
-from tokenloom_executor.jobs.generation import Generation, Rules
-from tokenloom_executor.jobs.request import Request
-from tokenloom_executor.jobs.scoring import Scoring
-from tokenloom_executor.link import Link
-from tokenloom_executor.sessions.registry import SessionLimits, Sessions
-from tokenloom_executor.speculation.generation import SpeculativeGeneration
+from tokenloom_executor.jobs.embedding import EmbedWork
+from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams
+from tokenloom_executor.jobs.request import Request, token_array
+from tokenloom_executor.jobs.scoring import ScoreWork
+from tokenloom_executor.link import FrontendLink
+from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record, has_penalties, pack_bias
+from tokenloom_executor.sessions.registry import SessionRegistry
+from tokenloom_executor.sessions.session import ServedSession
+from tokenloom_executor.sessions.state import SessionState
+from tokenloom_executor.speculation.generation import SpeculativeJob
 from tokenloom_executor.speculation.speculator import Speculator
 
-if TYPE_CHECKING:
-    from tokenloom_executor.adapters import Lease
-    from tokenloom_executor.constraints import Constraint
-
-Work = executor_pb2.Generation | executor_pb2.Scoring | executor_pb2.Embedding
+WorkMessage = executor_pb2.Generation | executor_pb2.Scoring | executor_pb2.Embedding
 
 
 class Intake:
-    def __init__(
-        self, engine: Engine, speculate: bool = False, sessions: SessionLimits | None = None
-    ) -> None:
+    def __init__(self, engine: Engine, settings: ExecutorSettings) -> None:
         self._engine = engine
-        self.sessions = Sessions(engine, sessions or SessionLimits())
-        self._new_generation = SpeculativeGeneration if speculate else Generation
-        if speculate:
-            engine.chores.append(Speculator(engine.scheduler, engine.runner))
+        self.links: set[FrontendLink] = set()
+        self.sessions = SessionRegistry(engine, settings)
+        self._job_class = SpeculativeJob if settings.speculate else GenerationJob
+        engine.flush = self._flush
+        if settings.speculate:
+            engine.speculate = Speculator(engine.scheduler, engine.runner)
 
-    def open(self, link: Link) -> None:
-        self._engine.links.add(link)
-
-    def close(self, link: Link) -> None:
-        for work in list(link.work.values()):
-            work.abort()
-        self._engine.links.discard(link)
+    def close(self, link: FrontendLink) -> None:
+        while link.work:
+            link.work.popitem()[1].abort()
+        self.links.discard(link)
         link.hang_up()
 
-    def receive(self, link: Link, message: executor_pb2.LinkRequest) -> None:
+    def receive(self, link: FrontendLink, message: executor_pb2.LinkRequest) -> None:
         for generation in message.generations:
             self._generate(link, generation)
         for scoring in message.scorings:
-            request = self._new_request(link, scoring, "executor.score")
-            Scoring(request, scoring)
-            self._with_adapter(request, scoring.adapter, partial(request.start, scoring.cache_scope))
+            request, prompt = self._new_request(link, scoring, "executor.score"), token_array(scoring.prompt)
+            score = ScoreWork(request, scoring.id, prompt, scoring.continuations, scoring.top_logprobs)
+            link.work[scoring.id] = score
+            self._with_adapter(request, scoring.adapter, scoring.cache_scope, score.start)
         for embedding in message.embeddings:
             request = self._new_request(link, embedding, "executor.embed")
-            by_default = not embedding.pooling and self._engine.runner.facts.pools_by_mean
-            Embedding(request, embedding, by_default or embedding.pooling == inference_pb2.POOLING_MEAN)
-            request.start(embedding.cache_scope, b"")
-        self.sessions.receive(link, message)
+            by_mean = embedding.pooling == inference_pb2.POOLING_MEAN
+            by_mean |= not embedding.pooling and self._engine.runner.facts.pools_by_mean
+            embed = EmbedWork(request, embedding.id, embedding.inputs, by_mean, embedding.normalize)
+            link.work[embedding.id] = embed
+            self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
+        for new in message.new_sessions:
+            state = SessionState(self.sessions.shared, new.name, new.tenant, link.token_range)
+            link.work[new.id] = ServedSession(new.id, state, link.results, self.sessions)
+        for entry in message.session_requests:
+            if isinstance(work := link.work.get(entry.session_id), ServedSession):
+                work.receive(entry.request)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
-            if isinstance(work := link.work.get(sequence_id), Generation):
+            if isinstance(work := link.work.get(sequence_id), GenerationJob):
                 work.grant(credit)
         for work_id in message.abort_ids:
-            if (work := link.work.get(work_id)) is not None:
+            if (work := link.work.pop(work_id, None)) is not None:
+                link.results.ended.pop(work_id, None)
                 work.abort()
 
-    def _new_request(self, link: Link, work: Work, span: str) -> Request:
-        request = Request(self._engine.scheduler, self._engine.stats, link, work.request_id, work.priority)
+    def _flush(self) -> None:
+        for link in self.links:
+            link.flush()
+
+    def _new_request(self, link: FrontendLink, work: WorkMessage, span: str) -> Request:
+        scheduler, stats = self._engine.scheduler, self._engine.stats
+        request = Request(scheduler, stats, link.results, link.token_range, work.request_id, work.priority)
         request.cleanups.append(partial(_trace, request, work.traceparent, span))
         return request
 
-    def _generate(self, link: Link, message: executor_pb2.Generation) -> None:
-        request = self._new_request(link, message, "executor.generate")
-        rules = Rules(message, link.hello)
-        choices = [self._new_generation(request, rules, sequence) for sequence in message.sequences]
+    def _generate(self, link: FrontendLink, message: executor_pb2.Generation) -> None:
+        request, ids = self._new_request(link, message, "executor.generate"), link.token_range
+        sampling, jobs = message.sampling, []
+        bias, mask_size = pack_bias(sampling.logit_bias, ids), -(-ids.count // 32) if message.grammar else 0
+        params = GenerationParams(
+            prompt=token_array(message.prompt),
+            max_tokens=message.max_tokens if message.HasField("max_tokens") else 1 << 32,
+            min_tokens=message.min_tokens,
+            ending_ids=frozenset(message.ending_ids),
+            logprobs=message.logprobs if message.HasField("logprobs") else None,
+            early_bias=pack_bias(sampling.logit_bias, ids, message.ending_ids if message.min_tokens else ()),
+        )
+        for sequence in message.sequences:
+            record = draw_record(sampling, sequence.choice, ids.count, params.logprobs)
+            spec = DrawSpec(record, bias, has_penalties(sampling), mask_size)
+            job = self._job_class(request, sequence.id, params, spec, sequence.output)
+            link.work[sequence.id] = job
+            job.grant(sequence.credit)
+            jobs.append(job)
 
-        def start(adapter_digest: bytes, constraint: "Constraint | None" = None) -> None:
-            for choice in choices:
-                if constraint is not None and not choice.done:
-                    choice.constrain(constraint.fork())
-                if not choice.done:
-                    choice.finish_if_over()
-            request.start(message.cache_scope, adapter_digest)
+        def start(constraint: Constraint | None) -> None:
+            for job in jobs:
+                if not job.done:
+                    job.start(constraint and constraint.fork())
 
-        def constrain(constraint: "Constraint") -> None:
-            self._with_adapter(request, message.adapter, lambda digest: start(digest, constraint))
+        def load_adapter(constraint: Constraint | None = None) -> None:
+            self._with_adapter(request, message.adapter, message.cache_scope, partial(start, constraint))
 
         if message.grammar:
-            self._after(request, link.grammars.compile(message), constrain)
+            self._after(request, link.grammars.compile(message), load_adapter)
         else:
-            self._with_adapter(request, message.adapter, start)
+            load_adapter()
 
     def _with_adapter(
-        self, request: Request, adapter: common_pb2.Adapter, then: Callable[[bytes], None]
+        self, request: Request, adapter: common_pb2.Adapter, scope: bytes, start: Callable[[], None]
     ) -> None:
-        """Goes on, with the adapter's digest, once it is loaded."""
+        """Starts the request once its adapter, if any, is loaded, since its cache keys cover the adapter."""
 
-        def hold(lease: "Lease") -> None:
-            request.adapter_slot = lease.slot
-            request.cleanups.append(lease.release)
-            then(lease.digest)
+        def go_on(lease: Any = None) -> None:
+            if lease:
+                request.adapter_slot = lease.slot
+                request.cleanups.append(lease.release)
+            request.keys = PrefixKeys.start(scope, lease.digest if lease else b"")
+            start()
 
         if adapter.name:
             future = self._engine.runner.lease(adapter)
             request.cleanups.append(future.cancel)
-            self._after(request, future, hold, lambda lease: lease.release())
+            self._after(request, future, go_on, lambda lease: lease.release())
         else:
-            then(b"")
+            go_on()
 
     def _after(
         self,
@@ -120,7 +147,7 @@ class Intake:
 
         def resume() -> None:
             try:
-                (then if request.jobs else discard)(future.result())
+                (then if any(not job.done for job in request.jobs) else discard)(future.result())
             except RequestError as error:
                 request.fail(error)
 
@@ -130,4 +157,4 @@ class Intake:
 def _trace(request: Request, traceparent: str, span: str) -> None:
     attributes: Attributes = {"request_id": request.id, "cached_tokens": request.cached_tokens or 0}
     failure = request.error.reason if request.error else ""
-    record_span(traceparent, span, request.arrived, time.monotonic(), attributes, failure)
+    TraceSpan(traceparent, span, request.arrived).end(time.monotonic(), attributes, failure)

@@ -1,62 +1,62 @@
-"""The executor's end of one frontend's stream."""
+"""The executor's end of one frontend's stream, and the only writer of its results."""
 
 import queue
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Protocol
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError
-from tokenloom.v1 import common_pb2
+from tokenloom.v1 import inference_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError
 from tokenloom_executor.constraints import Grammars, grammars_for
+from tokenloom_executor.jobs.embedding import EmbedWork
+from tokenloom_executor.jobs.generation import GenerationJob
+from tokenloom_executor.jobs.results import Ending, Results
+from tokenloom_executor.jobs.scoring import ScoreWork
+from tokenloom_executor.scheduling.sampling import TokenRange
+from tokenloom_executor.sessions.session import ServedSession
+
+# A session's response above this ends its message, which many of them together could make too large.
+_LARGE_BYTES = 1 << 16
 
 
-class Work(Protocol):
-    """Anything that a frontend has started under an id."""
-
-    def abort(self) -> None:
-        """Ends it without a word."""
-
-    def report(self, news: executor_pb2.Step, failure: common_pb2.Failure) -> None:
-        """Writes the failure where the frontend expects it, and changes nothing else."""
-
-
-class Link:
-    """Collects what a step did for one frontend, to send as one message.
-
-    The outbox can't grow without bound: sequences pause without credit, and the rest is asked for.
-    """
+class FrontendLink:
+    """The outbox can't grow without bound: sequences pause without credit, and the rest is asked for."""
 
     def __init__(self, hello: executor_pb2.Hello) -> None:
         self.hello = hello
-        self.token_count = hello.token_count
-        self.work: dict[int, Work] = {}
-        # Lists are far cheaper to append to than a message, and every token goes through these two.
-        self.sequence_ids: list[int] = []
-        self.token_ids: list[int] = []
-        self._news: executor_pb2.Step | None = None
+        self.token_range = TokenRange(hello.token_count, hello.missing_token_ids)
+        # All that the frontend has started and not yet heard the end of, by id.
+        self.work: dict[int, GenerationJob | ScoreWork | EmbedWork | ServedSession] = {}
+        self.results = Results()
         self._outbox: queue.SimpleQueue[executor_pb2.LinkResponse | None] = queue.SimpleQueue()
 
     @cached_property
     def grammars(self) -> Grammars:
         return grammars_for(self.hello)
 
-    @property
-    def news(self) -> executor_pb2.Step:
-        """The rest of the next message."""
-        if self._news is None:
-            self._news = executor_pb2.Step()
-        return self._news
-
     def flush(self) -> None:
-        if self._news is None and not self.token_ids:
+        """Sends the results since the last call, as one message unless sessions' responses are large."""
+        results = self.results
+        if not (results.token_ids or results.ended or results.session_responses):
             return
-        response = executor_pb2.LinkResponse(step=self._news)
-        response.step.sequence_ids.extend(self.sequence_ids)
-        response.step.token_ids.extend(self.token_ids)
-        self._news = None
-        self.sequence_ids.clear()
-        self.token_ids.clear()
+        response = executor_pb2.LinkResponse()
+        for session_id, answer in results.session_responses:
+            response.step.session_responses.add(session_id=session_id, response=answer)
+            if answer.ByteSize() > _LARGE_BYTES:
+                self.send(response)
+                response = executor_pb2.LinkResponse()
+        step = response.step
+        step.SetInParent()
+        step.sequence_ids.extend(results.sequence_ids)
+        step.token_ids.extend(results.token_ids)
+        for sequence_id, cached_tokens in results.started.items():
+            step.started_ids.append(sequence_id)
+            step.cached_tokens.append(cached_tokens)
+        for entry, logprobs in results.logprobs.items():
+            step.scores.add(entry=entry, **logprobs._asdict())
+        for work_id, ending in results.ended.items():
+            _write_ending(step, work_id, self.work.pop(work_id, None), ending)
+        results.clear()
         self.send(response)
 
     def send(self, response: executor_pb2.LinkResponse) -> None:
@@ -68,11 +68,28 @@ class Link:
         Any thread may call it, even while the engine's is stuck.
         """
         if error is not None:
-            response = executor_pb2.LinkResponse()
-            for work in list(self.work.values()):
-                work.report(response.step, error.to_failure())
+            response = executor_pb2.LinkResponse(step={})
+            for work_id, work in list(self.work.items()):
+                _write_ending(response.step, work_id, work, error)
             self.send(response)
         self._outbox.put(None)
 
     def responses(self) -> Iterator[executor_pb2.LinkResponse]:
         return iter(self._outbox.get, None)
+
+
+def _write_ending(step: executor_pb2.Step, work_id: int, work: object, ending: Ending) -> None:
+    if isinstance(ending, inference_pb2.ScoreResponse):
+        step.answers.add(id=work_id, score=ending)
+    elif isinstance(ending, inference_pb2.EmbedResponse):
+        step.answers.add(id=work_id, embed=ending)
+    elif not isinstance(ending, RequestError):
+        step.finished_ids.append(work_id)
+        step.finish_reasons.append(ending)
+    elif isinstance(work, GenerationJob):
+        step.failed_ids.append(work_id)
+        step.failures.append(ending.to_failure())
+    elif isinstance(work, ServedSession):
+        step.session_ends.add(session_id=work_id, failure=ending.to_failure())
+    else:
+        step.answers.add(id=work_id, failure=ending.to_failure())

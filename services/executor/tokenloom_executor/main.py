@@ -13,17 +13,15 @@ import grpc
 import structlog
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from tokenloom.executor.v1 import executor_pb2_grpc
-from tokenloom.internal import transport
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.logs import configure_logs
-from tokenloom.internal.tracing import configure_tracing
+from tokenloom_common import executor_pb2_grpc, transport
+from tokenloom_common.failures import RequestError
+from tokenloom_common.logs import configure_logs
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_common.tracing import configure_tracing
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.service import ExecutorService
-from tokenloom_executor.sessions.registry import SessionLimits
 
 # Each open link and health watch holds one. They are only started as needed.
 GRPC_THREADS = 1024
@@ -41,7 +39,9 @@ def load_runner(settings: ExecutorSettings) -> Runner:
 
 
 def serve(
-    settings: ExecutorSettings, build_runner: Callable[[ExecutorSettings], Runner] = load_runner
+    settings: ExecutorSettings,
+    build_runner: Callable[[ExecutorSettings], Runner] = load_runner,
+    on_ready: Callable[[], None] = lambda: None,
 ) -> None:
     configure_logs("executor", settings)
     # torchrun starts the same command for every rank.
@@ -60,13 +60,15 @@ def serve(
     server.start()
     try:
         engine = Engine(build_runner(settings), settings.policy)
-        service.start(engine, Intake(engine, settings.speculate is not None, SessionLimits.of(settings)))
-        # Spares each later collection a walk over torch's million objects, in the middle of a step.
+        intake = Intake(engine, settings)
+        service.start(engine, intake)
+        # Otherwise each full collection would walk torch's million objects in the middle of a step.
         gc.freeze()
-        watch = _Watch(engine, settings.step_timeout_seconds, checks, server)
+        watch = _Watchdog(engine, intake, settings.step_timeout_seconds, checks, server)
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
+        on_ready()
         checks.set("", health_pb2.HealthCheckResponse.SERVING)
         limits = engine.runner.limits
         log.info("ready", address=address, kv_pages=limits.pages, context_length=limits.context_length)
@@ -76,36 +78,41 @@ def serve(
         checks.enter_graceful_shutdown()
         service.drain()
         deadline = time.monotonic() + settings.drain_seconds
-        watch.until(lambda: time.monotonic() > deadline or not any(link.work for link in list(engine.links)))
+        watch.until(lambda: time.monotonic() > deadline or not any(link.work for link in list(intake.links)))
         engine.stop()
         watch.until(lambda: not watch.thread.is_alive())
-        for link in engine.links:
+        for link in intake.links:
             link.hang_up()
     finally:
         server.stop(grace=0.5).wait()
     engine.runner.close()
 
 
-class _Watch:
+class _Watchdog:
     """Runs the engine on a thread of its own, and ends the process if that dies or hangs."""
 
     def __init__(
-        self, engine: Engine, timeout: float, checks: health.HealthServicer, server: grpc.Server
+        self,
+        engine: Engine,
+        intake: Intake,
+        timeout: float,
+        checks: health.HealthServicer,
+        server: grpc.Server,
     ) -> None:
         self._engine, self._timeout, self._checks, self._server = engine, timeout, checks, server
-        self._crashed = False
+        self._intake, self._crashed = intake, False
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
     def until(self, done: Callable[[], bool]) -> None:
-        # Counts its own naps rather than the clock, so that a process that was suspended isn't taken to hang.
+        # Adds up its sleeps and doesn't read the clock, so that a suspended process isn't taken to hang.
         turns, still_seconds = self._engine.turns, 0.0
         while not done():
             time.sleep(WATCH_SECONDS)
             still_seconds = still_seconds + WATCH_SECONDS if turns == self._engine.turns else 0.0
             turns = self._engine.turns
             if self._crashed:
-                # With no verdict on its work, the frontends resume it elsewhere.
+                # No work is reported as failed, so the frontends resume it elsewhere.
                 self._exit(None)
             if still_seconds > self._timeout:
                 message = f"a step has not returned in {self._timeout:g} seconds"
@@ -121,7 +128,7 @@ class _Watch:
 
     def _exit(self, error: RequestError | None) -> NoReturn:
         self._checks.enter_graceful_shutdown()
-        for link in list(self._engine.links):
+        for link in list(self._intake.links):
             link.hang_up(error)
         self._server.stop(grace=1).wait(2)
         # A normal exit would wait for the stuck thread's device.

@@ -7,12 +7,13 @@ from functools import partial
 
 import grpc
 
-from tokenloom.executor.v1 import executor_pb2, executor_pb2_grpc
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.transport import PROTOCOL_VERSION
+from tokenloom_common import executor_pb2, executor_pb2_grpc
+from tokenloom_common.failures import RequestError
+from tokenloom_common.statuses import to_status
+from tokenloom_common.transport import PROTOCOL_VERSION, protocol_mismatch
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
-from tokenloom_executor.link import Link as FrontendLink
+from tokenloom_executor.link import FrontendLink
 from tokenloom_kernels.layout import MAX_TOP_LOGPROBS, PAGE_SIZE
 
 _NOT_READY = RequestError("NOT_READY", "the executor is loading its model")
@@ -35,7 +36,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
 
     def drain(self) -> None:
         self._draining = True
-        for link in list(self._engine.links):
+        for link in list(self._intake.links):
             link.send(executor_pb2.LinkResponse(draining=True))
 
     def Link(
@@ -46,11 +47,11 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
             if not context.is_active():
                 return
         if self._draining:
-            context.abort_with_status(RequestError("DRAINING", "the executor is stopping").to_status())
+            context.abort_with_status(to_status(RequestError("DRAINING", "the executor is stopping")))
         if mismatch := self._mismatch(hello):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, mismatch)
         link = FrontendLink(hello)
-        self._engine.post(partial(self._intake.open, link))
+        self._engine.post(partial(self._intake.links.add, link))
         threading.Thread(target=self._read, args=[link, request_iterator], daemon=True).start()
         yield executor_pb2.LinkResponse(welcome=self._welcome())
         yield from link.responses()
@@ -60,20 +61,35 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
     ) -> executor_pb2.GetStatsResponse:
         """Reads the engine's counts from outside, so that it answers during a long or stuck step."""
         self._require_ready(context)
-        engine = self._engine
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
-        response = engine.stats.to_message()
-        stats = response.stats
+        scheduler, counts = self._engine.scheduler, self._engine.stats
+        response = executor_pb2.GetStatsResponse(
+            queue_seconds=counts.queue_seconds.to_proto(),
+            batch_tokens=counts.batch_tokens.to_proto(),
+            step_seconds=counts.step_seconds.to_proto(),
+            drafted_tokens=counts.drafted_tokens,
+            accepted_tokens=counts.accepted_tokens,
+        )
+        stats, cache = response.stats, scheduler.cache
         stats.model, stats.ready = self._model_name, not self._draining
-        stats.running = len(scheduler.steady) + len(scheduler.filling)
+        stats.steps, stats.computed_tokens = counts.steps, counts.computed_tokens
+        stats.running = len(scheduler.decoding) + len(scheduler.prefilling)
         stats.waiting, stats.preemptions = len(scheduler.waiting), scheduler.preemptions
-        stats.total_pages, stats.free_pages = pool.total, pool.free
-        stats.cached_pages = min(pool.cached, pool.total - stats.free_pages)
-        stats.held_pages = pool.total - stats.free_pages - stats.cached_pages
-        self._intake.sessions.add_stats(response)
-        if engine.runner.adapters is not None:
-            response.adapters.extend(engine.runner.adapters.names())
+        # The engine may be moving a block between the two counts.
+        available = min(cache.available, cache.total)
+        stats.total_pages, stats.free_pages = cache.total, min(cache.free, available)
+        stats.cached_pages, stats.held_pages = available - stats.free_pages, cache.total - available
+        self._intake.sessions.add_stats(stats)
         return response
+
+    def Discover(
+        self, request: executor_pb2.DiscoverRequest, context: grpc.ServicerContext
+    ) -> executor_pb2.DiscoverResponse:
+        self._require_ready(context)
+        adapters, snapshots = self._engine.runner.adapters, self._intake.sessions.shared.snapshots.held
+        return executor_pb2.DiscoverResponse(
+            adapters=adapters.names() if adapters else [],
+            has_snapshot=(request.tenant, request.snapshot) in snapshots,
+        )
 
     def Administer(
         self, request: executor_pb2.AdministerRequest, context: grpc.ServicerContext
@@ -82,18 +98,18 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         engine = self._engine
         try:
             if request.HasField("clear_prefix_cache"):
-                engine.call(engine.scheduler.pool.forget_all)
+                engine.call(engine.scheduler.cache.clear)
             elif request.HasField("close_session"):
                 engine.call(partial(self._intake.sessions.close, request.close_session.id))
             elif request.HasField("derive_adapter"):
                 engine.runner.require_adapters().derive(request.derive_adapter)
         except RequestError as error:
-            context.abort_with_status(error.to_status())
+            context.abort_with_status(to_status(error))
         return executor_pb2.AdministerResponse()
 
     def _require_ready(self, context: grpc.ServicerContext) -> None:
         if not self._ready.is_set():
-            context.abort_with_status(_NOT_READY.to_status())
+            context.abort_with_status(to_status(_NOT_READY))
 
     def _read(self, link: FrontendLink, messages: Iterator[executor_pb2.LinkRequest]) -> None:
         try:
@@ -106,9 +122,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
     def _mismatch(self, hello: executor_pb2.Hello) -> str | None:
         runner = self._engine.runner
         if hello.protocol_version != PROTOCOL_VERSION:
-            return (
-                f"the frontend speaks protocol {hello.protocol_version}, and the executor {PROTOCOL_VERSION}"
-            )
+            return protocol_mismatch(hello.protocol_version, PROTOCOL_VERSION)
         if hello.config_digest and hello.config_digest != runner.facts.config_digest:
             return f"the executor serves {self._model_name!r}, whose config differs from the frontend's model"
         if not 0 < hello.token_count <= runner.limits.vocab_size:
@@ -124,11 +138,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         model, limits = welcome.model, runner.limits
         model.name, model.reproducible = self._model_name, runner.facts.reproducible
         model.context_length, model.max_batch_tokens = limits.context_length, limits.rows
-        model.vocab_size, model.hidden_size, model.page_size = (
-            limits.vocab_size,
-            limits.hidden_size,
-            PAGE_SIZE,
-        )
-        model.limits.max_top_logprobs = MAX_TOP_LOGPROBS
-        welcome.session_limits.CopyFrom(self._intake.sessions.describe())
+        model.vocab_size, model.hidden_size = limits.vocab_size, limits.hidden_size
+        model.page_size, model.limits.max_top_logprobs = PAGE_SIZE, MAX_TOP_LOGPROBS
+        welcome.session_limits.CopyFrom(self._intake.sessions.shared.describe())
         return welcome

@@ -1,7 +1,6 @@
 """What the executor counts."""
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.histogram import Histogram
+from tokenloom_common.histogram import Histogram
 
 
 class Stats:
@@ -19,15 +18,3 @@ class Stats:
         self.computed_tokens += rows
         self.batch_tokens.observe(rows)
         self.step_seconds.observe(seconds)
-
-    def to_message(self) -> executor_pb2.GetStatsResponse:
-        response = executor_pb2.GetStatsResponse(
-            queue_seconds=self.queue_seconds.to_proto(),
-            batch_tokens=self.batch_tokens.to_proto(),
-            step_seconds=self.step_seconds.to_proto(),
-            drafted_tokens=self.drafted_tokens,
-            accepted_tokens=self.accepted_tokens,
-        )
-        response.stats.steps = self.steps
-        response.stats.computed_tokens = self.computed_tokens
-        return response

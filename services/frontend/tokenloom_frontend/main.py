@@ -11,21 +11,18 @@ import uvloop
 from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2_grpc
 
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.logs import configure_logs
-from tokenloom.internal.startup import StartupError
-from tokenloom.internal.tls import executor_credentials
-from tokenloom.internal.tracing import configure_tracing
-from tokenloom.internal.transport import MAX_MESSAGE_BYTES, listen, server_options
-from tokenloom.v1 import admin_pb2, inference_pb2, session_pb2
-from tokenloom_frontend.catalog import Catalog
-from tokenloom_frontend.metrics import Metrics
-from tokenloom_frontend.rpc.admin import AdminService
-from tokenloom_frontend.rpc.decoding import add_service
-from tokenloom_frontend.rpc.gate import Gate
-from tokenloom_frontend.rpc.inference import InferenceService
-from tokenloom_frontend.rpc.sessions import SessionService
-from tokenloom_frontend.rpc.standard import Health, Reflection
+from tokenloom_common.failures import StartupError
+from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
+from tokenloom_common.logs import configure_logs
+from tokenloom_common.settings import FrontendSettings
+from tokenloom_common.tls import executor_credentials
+from tokenloom_common.tracing import configure_tracing
+from tokenloom_common.transport import listen, server_options
+from tokenloom_frontend.core.catalog import Catalog
+from tokenloom_frontend.core.gate import Gate
+from tokenloom_frontend.core.metrics import Metrics
+from tokenloom_frontend.grpc.server import add_services
+from tokenloom_frontend.grpc.standard import Health, Reflection
 
 # For the last messages and statuses to leave.
 _STOP_SECONDS = 2.0
@@ -62,22 +59,14 @@ async def _serve(settings: FrontendSettings) -> None:
     await health.update()
 
     server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES))
-    for module, servicer in [
-        (inference_pb2, InferenceService),
-        (session_pb2, SessionService),
-        (admin_pb2, AdminService),
-    ]:
-        add_service(
-            server, module.DESCRIPTOR.services_by_name[servicer.__name__], servicer(catalog, gate), gate
-        )
+    add_services(server, catalog, gate)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(gate), server)
     address = listen(server, settings, has_tokens=settings.auth_file is not None)
     await server.start()
+    loop = asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (hurry if stop.is_set() else stop).set()
-        )
+        loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
 
     try:
         if settings.metrics_port is not None:

@@ -7,8 +7,8 @@ from tests.support.direct_model import PROMPT, DirectModel, expected_logprobs, g
 from tests.support.host_cuda import host_kernels
 from tests.support.lora import PATTERNS, load_adapted, write_adapter
 from tests.support.tiny_models import write_model
-from tokenloom.internal.startup import StartupError
 from tokenloom.v1.common_pb2 import Adapter
+from tokenloom_common.failures import StartupError
 from tokenloom_executor.adapters import AdapterStore
 from tokenloom_kernels.cuda import CudaKernels
 

@@ -15,7 +15,7 @@ ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
-class Image:
+class PackedAdapter:
     """One adapter as `Adapters` lays it out, on the CPU, with offsets that count from its own start."""
 
     table: Tensor
@@ -23,10 +23,10 @@ class Image:
     digest: bytes
 
 
-def lay_out(lora: Lora, sites: int, dtype: torch.dtype, salt: bytes) -> Image:
+def lay_out(lora: Lora, sites: int, dtype: torch.dtype, salt: bytes) -> PackedAdapter:
     table, pieces, offset = [(0, 0)] * sites, [], 0
     for pair in lora.pairs:
-        table[pair.site.index] = (offset, pair.rank)
+        table[pair.site.number] = (offset, pair.rank)
         down, up = lora.tensors[pair.down], lora.tensors[pair.up].T * pair.scale
         padding = torch.zeros(-(down.numel() + up.numel()) % ALIGNMENT)
         pieces.append(torch.cat([down.flatten(), up.flatten(), padding]).to(dtype))
@@ -34,7 +34,7 @@ def lay_out(lora: Lora, sites: int, dtype: torch.dtype, salt: bytes) -> Image:
     memory = torch.cat(pieces)
     digest = hashlib.sha256(repr((table, salt)).encode())
     digest.update(memory.view(torch.uint8).numpy().data)
-    return Image(torch.tensor(table, dtype=torch.int32), memory, digest.digest())
+    return PackedAdapter(torch.tensor(table, dtype=torch.int32), memory, digest.digest())
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class _Resident:
     leases: set[Lease] = field(default_factory=set)
 
 
-class Arena:
+class AdapterMemory:
     """Any thread may lease and release, but only one may call `admit`."""
 
     def __init__(
@@ -82,20 +82,18 @@ class Arena:
             return self._lease(key, resident) if resident else None
 
     def admit(
-        self, key: Hashable, image: Image, seconds: float, abandoned: Callable[[], bool]
+        self, key: Hashable, packed: PackedAdapter, seconds: float, abandoned: Callable[[], bool]
     ) -> Lease | None:
         """Waits for room if leased adapters fill the memory. None if none comes, or once `abandoned`."""
         with self._changed:
-            self._changed.wait_for(lambda: abandoned() or self._find_room(image, leased_only=True), seconds)
-            if abandoned() or not self._find_room(image, leased_only=True):
+            self._changed.wait_for(lambda: abandoned() or self._find_room(packed, leased_only=True), seconds)
+            if abandoned() or not self._find_room(packed, leased_only=True):
                 return None
-            while not (resident := self._find_room(image, leased_only=False)):
+            while not (resident := self._find_room(packed, leased_only=False)):
                 del self._residents[next(old for old, each in self._residents.items() if not each.leases)]
         with self._stream or contextlib.nullcontext():
-            self.memory[resident.start : resident.end].copy_(image.memory)
-            self.table[resident.slot].copy_(
-                image.table + torch.tensor([resident.start, 0], dtype=torch.int32)
-            )
+            self.memory[resident.start : resident.end].copy_(packed.memory)
+            self.table[resident.slot].copy_(packed.table + packed.table.new_tensor([resident.start, 0]))
         if self._stream:
             self._stream.synchronize()
         with self._changed:
@@ -117,13 +115,13 @@ class Arena:
         self._residents[key] = resident
         return lease
 
-    def _find_room(self, image: Image, leased_only: bool) -> _Resident | None:
+    def _find_room(self, packed: PackedAdapter, leased_only: bool) -> _Resident | None:
         """A free slot, and the first gap that is wide enough."""
         staying = [each for each in self._residents.values() if each.leases or not leased_only]
         slots = set(range(1, len(self.table))) - {each.slot for each in staying}
         starts = [0, *sorted(each.end for each in staying)]
         ends = [*sorted(each.start for each in staying), len(self.memory)]
         for start, end in zip(starts, ends, strict=True):
-            if slots and end - start >= len(image.memory):
-                return _Resident(min(slots), start, start + len(image.memory), image.digest)
+            if slots and end - start >= len(packed.memory):
+                return _Resident(min(slots), start, start + len(packed.memory), packed.digest)
         return None

@@ -7,10 +7,9 @@ import uuid
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
-from grpc import StatusCode
+from google.rpc import code_pb2
 
-from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import RequestError, StartupError, bad_field
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _MAX_NAME_BYTES = 255
@@ -28,15 +27,20 @@ class AdapterDirectory:
         except OSError:
             return []
 
+    def check_name(self, name: str, field: str) -> None:
+        if not _is_plain(name):
+            rule = f"1 to {_MAX_NAME_BYTES} bytes of printable text, with no slash and no leading dot"
+            raise bad_field(field, f"must be a folder's name: {rule}")
+
     def find(self, name: str, field: str) -> Path:
-        check_folder_name(name, field)
+        self.check_name(name, field)
         if not self._holds(name):
             raise RequestError("ADAPTER", f"there is no adapter {name!r} with an {CONFIG_FILE}", adapter=name)
         return self.root / name
 
     def publish(self, name: str, files: Mapping[str, bytes]) -> None:
         """The folder appears whole or not at all. An equal one is no error: executors can share a disk."""
-        check_folder_name(name, "name")
+        self.check_name(name, "name")
         target, draft = self.root / name, self.root / f".draft-{uuid.uuid4().hex}"
         try:
             if not os.path.lexists(target):
@@ -50,16 +54,15 @@ class AdapterDirectory:
                 return
         except OSError as error:
             if not os.path.lexists(target):
-                raise RequestError(
-                    "BAD_ADAPTER", f"adapter {name!r} can't be written: {error.strerror}"
-                ) from error
+                message = f"adapter {name!r} can't be written: {error.strerror}"
+                raise RequestError("BAD_ADAPTER", message) from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         with contextlib.suppress(OSError):
             if self._holds(name) and all((target / file).read_bytes() == files[file] for file in files):
                 return
         message = f"adapter {name!r} already exists, with other content"
-        raise RequestError("ADAPTER", message, StatusCode.ALREADY_EXISTS, adapter=name)
+        raise RequestError("ADAPTER", message, code_pb2.ALREADY_EXISTS, adapter=name)
 
     def _holds(self, name: str) -> bool:
         """A link counts only if it stays inside the directory."""
@@ -68,12 +71,6 @@ class AdapterDirectory:
             return _is_plain(name) and self.root in folder.parents and (folder / CONFIG_FILE).is_file()
         except OSError:
             return False
-
-
-def check_folder_name(name: str, field: str) -> None:
-    if not _is_plain(name):
-        rule = f"1 to {_MAX_NAME_BYTES} bytes of printable text, with no slash and no leading dot"
-        raise bad_field(field, f"must be a folder's name: {rule}")
 
 
 def version_of(folder: Path) -> Hashable:

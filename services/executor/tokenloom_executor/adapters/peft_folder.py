@@ -5,27 +5,42 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
+from pydantic import Field
 from torch import Tensor
 
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import RequestError, StartupError
+from tokenloom_common.model_files import ModelFiles
 from tokenloom_executor.adapters.directory import CONFIG_FILE, WEIGHTS_FILE
-from tokenloom_executor.checkpoints.config import Config
-from tokenloom_executor.checkpoints.interface import Listing, bare_name, match_listings
-from tokenloom_executor.checkpoints.safetensors_files import list_tensors, open_safetensors, read_tensor
-from tokenloom_executor.models.interface import Site
+from tokenloom_executor.layers.linear import Site
+from tokenloom_executor.weights.checkpoint import Listing, bare_name, match_listings
+from tokenloom_executor.weights.config import Config, ConfigError, Count, Positive, reading
+from tokenloom_executor.weights.safetensors_files import list_tensors, open_safetensors, read_tensor
 
 MAX_RANK = 256
-_UNSUPPORTED = (
-    "modules_to_save use_dora lora_bias layer_replication trainable_token_indices target_parameters "
-    "alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config"
-)
-# The others change the base model's weights as well.
-_PLAIN_INITIALIZATIONS = ("gaussian", "eva", "orthogonal", "mica")
 _TENSOR_NAME = re.compile(r"(.+)\.lora_[AB]\.weight")
+T = TypeVar("T")
+
+
+class _PeftConfig(Config):
+    # `bias` trains nothing in most families. Where it does, the biases are in the file, and refused there.
+    unsupported = (
+        "modules_to_save", "use_dora", "lora_bias", "layer_replication", "trainable_token_indices",
+        "target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config",
+        "kasa_config",
+    )  # fmt: skip
+    peft_type: Literal["LORA"]
+    # The other initializations change the base model's weights as well.
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal", "mica"] = True
+    r: Count = 8
+    lora_alpha: Positive = 8.0
+    rank_pattern: dict[str, Count] = Field(default_factory=dict)
+    alpha_pattern: dict[str, Positive] = Field(default_factory=dict)
+    use_rslora: bool = False
+    target_modules: Any = None
+    layers_to_transform: Any = None
+    exclude_modules: Any = None
 
 
 @dataclass(frozen=True)
@@ -48,12 +63,13 @@ class Lora:
 
 def read_lora(folder: Path, sites: Mapping[str, Site], max_elements: int) -> Lora:
     try:
-        config = Config(str(folder / CONFIG_FILE), ModelFiles(str(folder)).read_json(CONFIG_FILE) or {})
-        _check_settings(config)
+        settings = ModelFiles(str(folder)).read_json(CONFIG_FILE) or {}
+        with reading(folder / CONFIG_FILE):
+            config = _PeftConfig.parse(settings)
         path = folder / WEIGHTS_FILE
         if not path.is_file():
             raise StartupError(f"{path} is missing; pickled weights are never loaded")
-        with open_safetensors(path) as file:
+        with open_safetensors(path) as file, reading(folder / CONFIG_FILE):
             listings = {listing.name: listing for listing in list_tensors(path, file)}
             pairs = _match_pairs(config, path, listings, sites)
             if sum(pair.rank * (pair.site.inputs + pair.site.outputs) for pair in pairs) > max_elements:
@@ -63,19 +79,11 @@ def read_lora(folder: Path, sites: Mapping[str, Site], max_elements: int) -> Lor
         # The caller knows the adapter by its name, and has no business with the directory's path.
         message = str(error).replace(f"{folder.parent}{os.sep}", "")
         raise RequestError("BAD_ADAPTER", message, adapter=folder.name) from error
-    return Lora(config.values, pairs, tensors)
-
-
-def _check_settings(config: Config) -> None:
-    config.choice("peft_type", ["LORA"])
-    # `bias` trains nothing in most families. Where it does, the biases are in the file, and refused there.
-    config.refuse(*_UNSUPPORTED.split())
-    if isinstance(config.values.get("init_lora_weights"), str):
-        config.choice("init_lora_weights", _PLAIN_INITIALIZATIONS)
+    return Lora(settings, pairs, tensors)
 
 
 def _match_pairs(
-    config: Config, path: Path, listings: Mapping[str, Listing], sites: Mapping[str, Site]
+    config: _PeftConfig, path: Path, listings: Mapping[str, Listing], sites: Mapping[str, Site]
 ) -> list[Pair]:
     pairs: dict[str, Pair] = {}
     for listing in listings.values():
@@ -83,39 +91,34 @@ def _match_pairs(
         if match is None or (name := bare_name(match[1])) not in sites:
             raise listing.error("isn't a LoRA matrix of any of this model's attention or MLP projections")
         module = match[1].removeprefix("base_model.model.")
-        section, key = _setting_for(module, config, "rank_pattern", "r")
-        rank = section.integer(key, 8, most=MAX_RANK)
-        section, key = _setting_for(module, config, "alpha_pattern", "lora_alpha")
-        scale = section.number(key, 8) / (rank**0.5 if config.flag("use_rslora") else rank)
+        if (rank := _override(module, config.rank_pattern, config.r)) > MAX_RANK:
+            raise ConfigError(f"r must be at most {MAX_RANK}, and is {rank} for {module}")
+        alpha = _override(module, config.alpha_pattern, config.lora_alpha)
+        scale = alpha / (rank**0.5 if config.use_rslora else rank)
         pairs[name] = Pair(sites[name], f"{match[1]}.lora_A.weight", f"{match[1]}.lora_B.weight", rank, scale)
     if not pairs:
         raise StartupError(f"{path} holds no LoRA matrices")
     downs = {pair.down: (pair.rank, pair.site.inputs) for pair in pairs.values()}
-    match_listings(
-        path, listings, downs | {pair.up: (pair.site.outputs, pair.rank) for pair in pairs.values()}
-    )
+    ups = {pair.up: (pair.site.outputs, pair.rank) for pair in pairs.values()}
+    match_listings(path, listings, downs | ups)
     for name in _surely_targeted(config, sites):
         if name not in pairs:
             raise StartupError(f"{path} has nothing for {name}, which it targets: is it for another model?")
-    return sorted(pairs.values(), key=lambda pair: pair.site.index)
+    return sorted(pairs.values(), key=lambda pair: pair.site.number)
 
 
-def _setting_for(module: str, config: Config, patterns: str, general: str) -> tuple[Config, str]:
+def _override(module: str, patterns: Mapping[str, T], general: T) -> T:
     """The first pattern that matches the end of the module's name overrides the general setting."""
-    section = config.section(patterns)
-    for pattern in section.values:
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return section, pattern
-        except re.error as error:
-            raise section.error(pattern, f"isn't a regular expression: {error}") from error
-    return config, general
+    try:
+        return next((v for key, v in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", module)), general)
+    except re.error as error:
+        raise ConfigError(f"rank_pattern or alpha_pattern has a bad regular expression: {error}") from error
 
 
-def _surely_targeted(config: Config, sites: Mapping[str, Site]) -> list[str]:
+def _surely_targeted(config: _PeftConfig, sites: Mapping[str, Site]) -> list[str]:
     """Catches an adapter for a model of the same width and fewer layers, whose every tensor fits."""
-    targets = config.values.get("target_modules")
-    if not isinstance(targets, list) or config.has("layers_to_transform") or config.has("exclude_modules"):
+    targets = config.target_modules
+    if not isinstance(targets, list) or (config.layers_to_transform, config.exclude_modules) != (None, None):
         return []
     endings = tuple(f".{bare_name(str(target))}" for target in targets)
     return [name for name in sites if f".{name}".endswith(endings)]

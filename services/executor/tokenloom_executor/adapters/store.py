@@ -13,22 +13,15 @@ from pathlib import Path
 import safetensors.torch
 import structlog
 
-from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom.internal.startup import StartupError
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
 from tokenloom.v1.common_pb2 import Adapter
-from tokenloom_executor.adapters.arena import ALIGNMENT, Arena, Lease, lay_out
-from tokenloom_executor.adapters.directory import (
-    CONFIG_FILE,
-    WEIGHTS_FILE,
-    AdapterDirectory,
-    check_folder_name,
-    version_of,
-)
+from tokenloom_common.failures import RequestError, StartupError, bad_field
+from tokenloom_executor.adapters.arena import AdapterMemory, Lease, lay_out
+from tokenloom_executor.adapters.directory import CONFIG_FILE, WEIGHTS_FILE, AdapterDirectory, version_of
 from tokenloom_executor.adapters.noise import perturbed
 from tokenloom_executor.adapters.peft_folder import Lora, read_lora
-from tokenloom_executor.checkpoints.interface import is_finite
-from tokenloom_executor.models.interface import Model
+from tokenloom_executor.models.model import Model
+from tokenloom_executor.weights.checkpoint import is_finite
 from tokenloom_kernels.interface import Kernels
 
 MAX_LOADED = 255
@@ -45,17 +38,16 @@ class _Key:
 
 
 class AdapterStore:
-    def __init__(self, folder: str | None, megabytes: int, model: Model, kernels: Kernels) -> None:
-        self._directory = None if folder is None else AdapterDirectory(folder)
+    def __init__(self, folder: str, megabytes: int, model: Model, kernels: Kernels) -> None:
+        self._directory = AdapterDirectory(folder)
         self._sites = model.sites
-        elements = megabytes * 2**20 // kernels.cache_dtype.itemsize if self._directory else ALIGNMENT
+        dtype = kernels.cache_dtype
+        elements = megabytes * 2**20 // dtype.itemsize
         if elements >= 2**31:
-            most = (2**31 - 1) * kernels.cache_dtype.itemsize // 2**20
+            most = (2**31 - 1) * dtype.itemsize // 2**20
             raise StartupError(f"--adapter-megabytes can be at most {most}, since offsets into it are 32-bit")
         try:
-            self._arena = Arena(
-                MAX_LOADED + 1, len(model.sites), elements, kernels.cache_dtype, kernels.device
-            )
+            self._arena = AdapterMemory(MAX_LOADED + 1, len(self._sites), elements, dtype, kernels.device)
         except RuntimeError as error:
             raise StartupError(f"{kernels.device} has no room for --adapter-megabytes {megabytes}") from error
         self.table, self.memory = self._arena.table, self._arena.memory
@@ -67,7 +59,7 @@ class AdapterStore:
         self._closed = False
 
     def names(self) -> list[str]:
-        return self._directory.names() if self._directory else []
+        return self._directory.names()
 
     def acquire(self, adapter: Adapter) -> Future[Lease]:
         """Fails with RequestError. The future can be cancelled at any time until it is done."""
@@ -78,7 +70,7 @@ class AdapterStore:
         noise = (adapter.noise_seed, adapter.noise_scale) if adapter.HasField("noise_seed") else None
 
         def find() -> Lease | None:
-            folder = self._require_directory().find(name, "adapter.name")
+            folder = self._directory.find(name, "adapter.name")
             key = _Key(folder, version_of(folder), noise)
             if (lease := self._arena.lease(key)) is None:
                 self._loader.submit(self._settle, future, lambda: self._load(key, future, deadline))
@@ -92,12 +84,9 @@ class AdapterStore:
         if len(request.seeds) > MAX_SEEDS:
             raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_SEEDS}")
         if len(request.weights) != len(request.seeds) or not all(map(math.isfinite, request.weights)):
-            raise bad_field(
-                "weights", f"must hold one finite number for each of the {len(request.seeds)} seeds"
-            )
-        check_folder_name(request.name, "name")
-        directory = self._require_directory()
-        base = directory.find(request.base, "base")
+            raise bad_field("weights", f"must hold a finite number for each of {len(request.seeds)} seeds")
+        self._directory.check_name(request.name, "name")
+        base = self._directory.find(request.base, "base")
         lora = perturbed(self._read(base, version_of(base)), request.seeds, request.weights)
         if not all(map(is_finite, lora.tensors.values())):
             raise bad_field("weights", "are so large that the result overflows")
@@ -105,7 +94,7 @@ class AdapterStore:
             CONFIG_FILE: json.dumps(lora.settings, indent=2).encode(),
             WEIGHTS_FILE: safetensors.torch.save(lora.tensors, {"format": "pt"}),
         }
-        directory.publish(request.name, files)
+        self._directory.publish(request.name, files)
 
     def close(self) -> None:
         """Cancels what is still waiting, which would otherwise hold up the process's exit."""
@@ -113,11 +102,6 @@ class AdapterStore:
         self._arena.wake()
         self._finder.shutdown()
         self._loader.shutdown()
-
-    def _require_directory(self) -> AdapterDirectory:
-        if self._directory is None:
-            raise RequestError("ADAPTER", "there are no adapters: the executor has no --adapter-dir")
-        return self._directory
 
     def _read_version(self, folder: Path, version: Hashable) -> Lora:
         return read_lora(folder, self._sites, len(self.memory))
@@ -128,19 +112,16 @@ class AdapterStore:
         name, lora = key.folder.name, self._read(key.folder, key.version)
         if key.noise:
             lora = perturbed(lora, key.noise[:1], key.noise[1:])
-        image = lay_out(lora, len(self._sites), self.memory.dtype, repr(key.noise).encode())
-        if not is_finite(image.memory):
+        packed = lay_out(lora, len(self._sites), self.memory.dtype, repr(key.noise).encode())
+        if not is_finite(packed.memory):
             cause = "lora_alpha or noise_scale is too large" if key.noise else "lora_alpha is too large"
             raise RequestError("BAD_ADAPTER", f"adapter {name!r} overflows {self.memory.dtype}: {cause}")
-        if len(image.memory) > len(self.memory):
+        if len(packed.memory) > len(self.memory):
             raise RequestError("BAD_ADAPTER", f"adapter {name!r} needs more than --adapter-megabytes allows")
-        lease = self._arena.admit(
-            key, image, deadline - time.monotonic(), lambda: self._closed or future.done()
-        )
+        seconds = deadline - time.monotonic()
+        lease = self._arena.admit(key, packed, seconds, lambda: self._closed or future.done())
         if lease is None:
-            raise RequestError(
-                "OVERLOADED", f"adapters in use fill --adapter-megabytes: no room for {name!r}"
-            )
+            raise RequestError("OVERLOADED", f"no room for {name!r}: others fill --adapter-megabytes")
         return lease
 
     def _settle(self, future: Future[Lease], work: Callable[[], Lease | None]) -> None:

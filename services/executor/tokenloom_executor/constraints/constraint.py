@@ -6,13 +6,14 @@ from typing import NamedTuple
 import llguidance
 import numpy as np
 
-from tokenloom.internal.grammar_trial import matcher_refusal, refusal
-from tokenloom_executor.constraints.reasoning import Phase, Place, ReasoningTags
+from tokenloom_common.grammars import matcher_refusal, refusal
+from tokenloom_common.reasoning import Phase, ReasoningState
+from tokenloom_executor.constraints.reasoning import ReasoningMasks
 from tokenloom_executor.constraints.token_table import Mask, TokenTable
 
 
-class _State(NamedTuple):
-    place: Place
+class _Checkpoint(NamedTuple):
+    reasoning: ReasoningState
     # How many tokens the matcher has taken.
     matched: int = 0
     # False if the output has begun an opening tag that the grammar has no room for.
@@ -27,29 +28,29 @@ class Constraint:
         table: TokenTable,
         matcher: llguidance.LLMatcher,
         endings: Mask,
-        tags: ReasoningTags | None,
+        masks: ReasoningMasks | None,
         phase: Phase,
     ) -> None:
-        self._table, self._matcher, self._endings, self._tags = table, matcher, endings, tags
+        self._table, self._matcher, self._endings, self._masks = table, matcher, endings, masks
         # One for the start and one for each token, so that any number can be rolled back.
-        self._states = [_State(Place(phase))]
+        self._history = [_Checkpoint(ReasoningState(phase))]
         self._output: list[int] = []
         self._by_grammar: Mask | None = None
 
     def fork(self) -> "Constraint":
         fork = copy.copy(self)
         fork._matcher = self._matcher.deep_copy()
-        fork._states, fork._output = list(self._states), list(self._output)
+        fork._history, fork._output = list(self._history), list(self._output)
         return fork
 
     def advance(self, token: int) -> None:
         """Never raises: if the token doesn't fit, the next call of `allowed` does."""
-        place, matched, fits = self._states[-1]
-        if self._tags and place.phase is not Phase.ANSWER:
-            place = self._tags.after(place, token)
-        if place.phase is Phase.UNDECIDED:
+        reasoning, matched, fits = self._history[-1]
+        if self._masks and reasoning.phase is not Phase.ANSWER:
+            reasoning = self._masks.after(reasoning, token)
+        if reasoning.phase is Phase.UNDECIDED:
             fits = fits and self._matcher.validate_tokens([token]) == 1
-        if place.phase in (Phase.THINKING, Phase.GAP):
+        if reasoning.phase in (Phase.THINKING, Phase.GAP):
             if matched:
                 self._matcher.rollback(matched)
                 self._by_grammar = None
@@ -58,16 +59,16 @@ class Constraint:
             self._matcher.consume_token(token)
             self._by_grammar = None
             matched += 1
-        self._states.append(_State(place, matched, fits))
+        self._history.append(_Checkpoint(reasoning, matched, fits))
         self._output.append(token)
 
     def rollback(self, count: int) -> None:
         if not count:
             return
-        had = self._states[-1].matched
-        del self._states[-count:], self._output[-count:]
-        place, matched, _ = self._states[-1]
-        if place.phase is Phase.UNDECIDED:
+        had = self._history[-1].matched
+        del self._history[-count:], self._output[-count:]
+        reasoning, matched, _ = self._history[-1]
+        if reasoning.phase is Phase.UNDECIDED:
             # The matcher may since have forgotten these, on finding that they opened the reasoning.
             self._matcher.rollback(had)
             self._matcher.consume_tokens(self._output[:matched])
@@ -80,11 +81,9 @@ class Constraint:
 
     def allowed(self) -> Mask | None:
         """Not to be written to. None while any token may come."""
-        if self._states[-1].place.phase is Phase.THINKING and np.array_equal(
-            self._mask(), self._table.everything
-        ):
+        mask, thinking = self._mask(), self._history[-1].reasoning.phase is Phase.THINKING
+        if thinking and np.array_equal(mask, self._table.everything):
             return None
-        mask = self._mask()
         if self._matcher.is_error():
             raise matcher_refusal(self._matcher)
         if not mask.any():
@@ -97,19 +96,19 @@ class Constraint:
         return self._can_end() and not self._grammar_mask().any()
 
     def _can_end(self) -> bool:
-        place, _, fits = self._states[-1]
-        return fits and place.phase is not Phase.THINKING and self._matcher.is_accepting()
+        reasoning, _, fits = self._history[-1]
+        return fits and reasoning.phase is not Phase.THINKING and self._matcher.is_accepting()
 
     def _grammar_mask(self) -> Mask:
         if self._by_grammar is None:
             everything = self._table.everything
-            words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-            self._by_grammar = words[: len(everything)] & everything
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            self._by_grammar = bits[: len(everything)] & everything
         return self._by_grammar
 
     def _mask(self) -> Mask:
-        place, _, fits = self._states[-1]
+        reasoning, _, fits = self._history[-1]
         mask = self._grammar_mask() if fits else np.zeros_like(self._endings)
-        if self._tags:
-            mask = self._tags.widen(place, mask)
+        if self._masks:
+            mask = self._masks.widen(reasoning, mask)
         return mask | self._endings if self._can_end() else mask & ~self._endings

@@ -1,1 +1,1 @@
-"""The producers of passes behind Generate, Score and Embed."""
+"""The jobs behind Generate, Score and Embed."""

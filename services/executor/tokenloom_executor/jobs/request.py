@@ -2,67 +2,52 @@
 
 import time
 from array import array
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 import structlog
 
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import common_pb2
-from tokenloom_executor.link import Link
-from tokenloom_executor.scheduling.prefix import PrefixKeys
-from tokenloom_executor.scheduling.scheduler import Scheduler
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.keys import PrefixKeys
+from tokenloom_executor.jobs.results import Results
+from tokenloom_executor.scheduling.sampling import TokenRange
+from tokenloom_executor.scheduling.scheduler import AnyJob, Scheduler
 from tokenloom_executor.stats import Stats
-
-if TYPE_CHECKING:
-    from tokenloom_executor.jobs.cached import CachedJob
 
 log = structlog.get_logger()
 
 
+@dataclass(eq=False)
 class Request:
     """A request has one job for each choice, continuation or input, and they fail together."""
 
-    def __init__(
-        self, scheduler: Scheduler, stats: Stats, link: Link, request_id: str, priority: common_pb2.Priority
-    ) -> None:
-        self.scheduler = scheduler
-        self.stats = stats
-        self.link = link
-        self.id = request_id
-        self.priority = priority
-        # Those that have not closed.
-        self.jobs: dict[CachedJob, None] = {}
-        self.adapter_slot = 0
-        # What the first job to be admitted found in the cache. The others find what that one computed.
-        self.cached_tokens: int | None = None
-        self.arrived = time.monotonic()
-        self.error: RequestError | None = None
-        # Called when the last job has closed.
-        self.cleanups: list[Callable[[], object]] = []
-        self._keys: PrefixKeys
-
-    def start(self, scope: bytes, adapter_digest: bytes) -> None:
-        self._keys = PrefixKeys.start(scope, adapter_digest)
-        for job in self.jobs:
-            if not job.done:
-                self.enqueue(job)
-
-    def enqueue(self, job: "CachedJob") -> None:
-        if job.shares_prompt:
-            # Hashes the prompt for the first job, and finds it done for the others.
-            self._keys.end(job.tokens, job.prompt_length)
-        job.keys = self._keys.fork()
-        self.scheduler.add(job)
+    scheduler: Scheduler
+    stats: Stats
+    results: Results
+    token_range: TokenRange
+    id: str
+    priority: common_pb2.Priority
+    # Those that have not closed, with the id that each reports under.
+    jobs: dict[AnyJob, int] = field(default_factory=dict)
+    # These two are set once any adapter has loaded, before the jobs start.
+    adapter_slot: int = 0
+    keys: PrefixKeys = field(init=False)
+    # What the first job to be admitted found in the cache. The others find what that one computed.
+    cached_tokens: int | None = None
+    arrived: float = field(default_factory=time.monotonic)
+    error: RequestError | None = None
+    # Called when the last job has closed.
+    cleanups: list[Callable[[], object]] = field(default_factory=list)
 
     def fail(self, error: RequestError) -> None:
         self.error = error
-        for job in list(self.jobs):
+        for job, work_id in list(self.jobs.items()):
             if not job.done:
-                job.failed(error)
+                self.results.ended[work_id] = error
                 self.scheduler.remove(job)
 
-    def job_closed(self, job: "CachedJob") -> None:
+    def job_closed(self, job: AnyJob) -> None:
         del self.jobs[job]
         if self.jobs:
             return
@@ -78,8 +63,6 @@ class Request:
         self.cleanups.clear()
 
 
-def token_array(*parts: Sequence[int]) -> "array[int]":
-    tokens = array("i")
-    for part in parts:
-        tokens.fromlist(list(part))
-    return tokens
+def token_array(ids: Iterable[int]) -> "array[int]":
+    # From a list, which is several times as fast as from any other iterable.
+    return array("i", list(ids))

@@ -4,66 +4,71 @@ import math
 from array import array
 from collections.abc import Sequence
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.v1 import common_pb2
-from tokenloom_executor.jobs.answer import Part, Question
+from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom_executor.jobs.cached import CachedJob
+from tokenloom_executor.jobs.multipart import Multipart
 from tokenloom_executor.jobs.request import Request, token_array
-from tokenloom_executor.scheduling import sampling
-from tokenloom_executor.scheduling.plan import Outcome
+from tokenloom_executor.scheduling.plan import StepOutput
+from tokenloom_executor.scheduling.sampling import DrawSpec, TokenRange, draw_record, pack_bias
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_kernels.layout import NO_TOKEN
 
 # A bias that no logit can outweigh. Log-probabilities are taken before any bias.
 _FORCE = 1e38
+_GREEDY = common_pb2.Sampling(temperature=0)
 
 
-class Scoring(Question):
-    def __init__(self, request: Request, message: executor_pb2.Scoring) -> None:
-        self.message = message
-        self.prompt = token_array(message.prompt)
-        super().__init__(request, message.id, len(message.continuations))
-        self.answer.score.usage.prompt_tokens = len(self.prompt)
+class ScoreWork(Multipart[inference_pb2.ScoreResponse]):
+    def __init__(
+        self,
+        request: Request,
+        work_id: int,
+        prompt: "array[int]",
+        endings: Sequence[common_pb2.TokenIds],
+        top: int,
+    ) -> None:
+        self.prompt, self._endings, self.top = prompt, endings, top
+        response = inference_pb2.ScoreResponse(usage={"prompt_tokens": len(prompt)})
+        super().__init__(request, work_id, len(endings), response)
 
-    def new_part(self, index: int) -> Part:
-        targets = list(self.message.continuations[index].ids)
-        self.answer.score.usage.completion_tokens += len(targets)
-        return _Continuation(self, self.prompt, targets, self.message.top_logprobs)
+    def new_part(self, index: int) -> CachedJob:
+        targets = token_array(self._endings[index].ids)
+        self.response.usage.completion_tokens += len(targets)
+        return _ContinuationJob(self, targets)
 
 
-class _Continuation(Part):
-    def __init__(self, question: Question, prompt: "array[int]", targets: Sequence[int], top: int) -> None:
-        super().__init__(question, prompt + token_array(targets[:-1]), len(prompt), wanted=len(prompt) - 1)
-        self.targets = targets
-        self.token_count = max(self.request.link.token_count, max(targets) + 1)
-        self.top = min(top, self.token_count)
-        self.record = sampling.draw_record(
-            common_pb2.Sampling(temperature=0), 0, self.token_count, max(1, self.top)
-        )
-        self.result = question.answer.score.results.add(is_greedy=True)
+class _ContinuationJob(CachedJob):
+    def __init__(self, work: ScoreWork, targets: "array[int]") -> None:
+        prompt = work.prompt
+        super().__init__(work.request, work.id, prompt + targets[:-1], len(prompt), len(prompt) - 1)
+        self._work, self._targets = work, targets
+        self._range = TokenRange(max(self.request.token_range.count, max(targets) + 1))
+        self._top = min(work.top, self._range.count)
+        self._record = draw_record(_GREEDY, 0, self._range.count, max(1, self._top))
+        self._result = work.response.results.add(is_greedy=True)
 
-    def words_per_output(self) -> int:
-        return 2
+    def output_room(self, step: Step) -> int:
+        return step.room_for_draws(self.cache, self._forcing(0))
 
     def add_outputs(self, step: Step, state: int, slot: int, count: int) -> int:
-        first, place = len(step.draws.states), slot + 1 - self.prompt_length
-        for offset, target in enumerate(self.targets[place : place + count]):
-            index = step.add_draw(state + offset, self.record, 0)
-            sampling.attach_bias(
-                step.draws, index, sampling.bias_words({target: _FORCE}, (), self.token_count)
-            )
-        step.words_left -= 2 * count
-        return first
+        place = slot + 1 - self.prompt_length
+        targets = enumerate(self._targets[place : place + count])
+        return min(step.add_draw(state + offset, self._forcing(target), 0) for offset, target in targets)
 
-    def take_outputs(self, outcome: Outcome, first: int, count: int) -> None:
-        if NO_TOKEN in outcome.tokens[first : first + count]:
+    def take_outputs(self, output: StepOutput, first: int, count: int) -> None:
+        if NO_TOKEN in output.tokens[first : first + count]:
             self.fail_not_finite()
             return
-        for drawn in outcome.results[first : first + count]:
-            token = self.result.tokens.add(token_id=int(drawn["token"]), logprob=float(drawn["logprob"]))
-            self.result.is_greedy &= token.token_id == int(drawn["top_ids"][0])
-            for best, logprob in zip(drawn["top_ids"][: self.top], drawn["top_logprobs"], strict=False):
+        result = self._result
+        for drawn in output.results[first : first + count]:
+            token = result.tokens.add(token_id=int(drawn["token"]), logprob=float(drawn["logprob"]))
+            result.is_greedy &= token.token_id == int(drawn["top_ids"][0])
+            for best, logprob in zip(drawn["top_ids"][: self._top], drawn["top_logprobs"], strict=False):
                 token.top.add(token_id=int(best), logprob=float(logprob))
-        if len(self.result.tokens) == len(self.targets):
-            self.result.logprob = math.fsum(token.logprob for token in self.result.tokens)
-            self.question.answer.score.usage.cached_tokens = self.request.cached_tokens or 0
-            self.question.finish(self)
+        if len(result.tokens) == len(self._targets):
+            result.logprob = math.fsum(token.logprob for token in result.tokens)
+            self._work.response.usage.cached_tokens = self.request.cached_tokens or 0
+            self._work.finish(self)
+
+    def _forcing(self, token: int) -> DrawSpec:
+        return DrawSpec(self._record, pack_bias({token: _FORCE}, self._range))

@@ -2,92 +2,111 @@
 
 import contextlib
 import ctypes
+import math
+import time
+from typing import Any
 
+import structlog
 import torch
+from rich.console import Console
+from rich.progress import Progress
 
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
-from tokenloom_executor.checkpoints.config import Config
-from tokenloom_executor.checkpoints.gguf_config import gguf_config
-from tokenloom_executor.checkpoints.gguf_tensors import GgufCheckpoint
-from tokenloom_executor.checkpoints.interface import Checkpoint
-from tokenloom_executor.checkpoints.random_weights import RandomCheckpoint
-from tokenloom_executor.checkpoints.safetensors_files import SafetensorsCheckpoint
-from tokenloom_executor.models.decoder import Decoder
-from tokenloom_executor.models.families import FAMILIES
-from tokenloom_executor.models.interface import Model
-from tokenloom_executor.models.packing import Packer, vocabulary_tables
+from tokenloom_common.failures import StartupError
+from tokenloom_common.model_files import ModelFiles
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.cache.specs import CacheLayout
+from tokenloom_executor.layers import Scope
+from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.pooling import pools_by_mean
-from tokenloom_executor.models.progress import loading_progress
-from tokenloom_executor.models.sharding import Shard, ShardedCheckpoint
+from tokenloom_executor.models.registry import FAMILIES
+from tokenloom_executor.weights.checkpoint import Checkpoint
+from tokenloom_executor.weights.config import Config, choose, reading
+from tokenloom_executor.weights.gguf_config import gguf_config
+from tokenloom_executor.weights.gguf_tensors import GgufCheckpoint
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_executor.weights.random_weights import RandomCheckpoint
+from tokenloom_executor.weights.safetensors_files import SafetensorsCheckpoint
+from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+_SECONDS_BETWEEN_LINES = 5
 
 
-def checkpoint_dtype(settings: ExecutorSettings) -> torch.dtype:
-    """The float type that the config calls for, else float32. Reads no weights."""
-    return _dtype(_read_config(ModelFiles(settings.model)))
+class _TopLevel(Config):
+    unsupported = ("quantization_config",)
+    # A multimodal checkpoint keeps its text model's settings here.
+    text_config: dict[str, Any] | None = None
+    pooling_mode: str | None = None
 
 
-def load_model(
-    settings: ExecutorSettings, kernels: Kernels, context_limit: int | None, shard: Shard | None = None
-) -> Model:
-    files = ModelFiles(settings.model)
-    config = _read_config(files)
-    architecture = config.choice("model_type", FAMILIES)
-    config.refuse("quantization_config", "use_bidirectional_attention")
-    if not config.flag("is_causal", True):
-        raise config.error("is_causal", "is false, and bidirectional attention isn't supported")
-    blueprint = FAMILIES[architecture](config, context_limit)
-    by_mean = pools_by_mean(files, config)
+class ModelSource:
+    """A model's files and its parsed config. Reads no weights."""
 
-    checkpoint: Checkpoint
-    if settings.random_weights:
-        checkpoint = RandomCheckpoint(kernels.device, _dtype(config))
-    else:
-        checkpoint = GgufCheckpoint(files.gguf, config) if files.gguf else SafetensorsCheckpoint(files)
-    if shard is not None:
-        checkpoint = ShardedCheckpoint(checkpoint, blueprint, shard)
-        blueprint = checkpoint.blueprint
-    entries = [
-        *(table.weight for table in vocabulary_tables(blueprint, checkpoint)),
-        *blueprint.inner_entries(),
-    ]
-    checkpoint.check(entries)
+    def __init__(self, name: str) -> None:
+        self.files = files = ModelFiles(name)
+        self.path = files.gguf.path if files.gguf else files.require("config.json")
+        with reading(self.path):
+            values = files.read_json("config.json") or {}
+            if files.gguf:
+                dialects = {each.gguf.architecture: each.gguf for each in FAMILIES.values() if each.gguf}
+                values, self._dialect = gguf_config(files.gguf, dialects)
+            self.family = choose(FAMILIES, "model_type", values.get("model_type"))
+            top = _TopLevel.parse(values)
+            prefix = "text_config." if top.text_config else ""
+            self.config = self.family.config_class.parse(top.text_config or values, prefix)
+            self.pools_by_mean = pools_by_mean(files, top.pooling_mode)
+        self._values = values
+        saved_as = _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
+        self.dtype = torch.bfloat16 if self.family.needs_bfloat16 else saved_as
 
-    quantize_to = None if settings.quantize == "none" else WeightFormat(settings.quantize)
+    def open_checkpoint(self) -> Checkpoint:
+        if self.files.gguf:
+            return GgufCheckpoint(self.files.gguf, self._dialect, self._values)
+        return SafetensorsCheckpoint(self.files, self.family.unused_tensors)
+
+
+def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:
+    source, scope = ModelSource(settings.model), Scope(kernels, shard or Shard())
+    with reading(source.path):
+        model = source.family(scope, source.config)
+        length = min(source.config.context_length, settings.context_length or 1 << 32)
+        model.cache_layout = CacheLayout.of([each.cache_spec(length) for each in model.attention_layers])
+        if settings.kv_pages:
+            length = model.cache_layout.longest_sequence(settings.kv_pages, length)
+        model.context_length = length
+        for rotary in model.rotaries:
+            rotary.set_context(length)
+    model.config_digest, model.pools_by_mean = source.files.config_digest(), source.pools_by_mean
+
+    random = settings.random_weights
+    checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
+    checkpoint.check([spec for layer in scope.layers for spec in layer.tensors(checkpoint)])
+    format = None if settings.quantize == "none" else WeightFormat(settings.quantize)
     try:
-        with loading_progress(entries) as advance:
-            model = Decoder(blueprint, Packer(checkpoint, kernels, quantize_to, advance), kernels, shard)
+        _load_layers(scope, WeightLoader(checkpoint, kernels, scope.shard, format))
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(
-            error
-        ):
-            raise
-        problem = (
-            f"doesn't fit in the memory of {kernels.device}: try --quantize, or a lower --context-length"
-        )
-        raise StartupError(f"model {settings.model!r} {problem}") from error
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+            problem = f"doesn't fit in the memory of {kernels.device}: try --quantize"
+            raise StartupError(f"model {settings.model!r} {problem}") from error
+        raise
     # glibc would keep what the conversions used: 85 MB after quantizing a model of 270.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-    model.architecture = architecture
-    model.config_digest = files.config_digest()
-    model.pools_by_mean = by_mean
     return model
 
 
-def _read_config(files: ModelFiles) -> Config:
-    if files.gguf:
-        return gguf_config(files.gguf)
-    return Config(str(files.require("config.json")), files.read_json("config.json") or {})
-
-
-def _dtype(config: Config) -> torch.dtype:
-    if str(config.values.get("model_type")).startswith("gemma3"):
-        # Its activations overflow float16, whatever type the weights were saved in.
-        return torch.bfloat16
-    return _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), torch.float32)
+def _load_layers(scope: Scope, loader: WeightLoader) -> None:
+    """Shows a bar on a terminal, and logs a line now and then elsewhere."""
+    sizes = [sum(math.prod(spec.shape) for spec in each.tensors(loader.checkpoint)) for each in scope.layers]
+    console, last_line = Console(stderr=True), time.monotonic()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Loading weights", total=sum(sizes))
+        # The embedding comes first, while there is still room for the copies that packing it makes.
+        for layer, size in zip(scope.layers, sizes, strict=True):
+            layer.load(loader)
+            bar.advance(task, size)
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                structlog.get_logger().info("loading weights", percent=int(bar.tasks[0].percentage))

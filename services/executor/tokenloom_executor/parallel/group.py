@@ -9,7 +9,7 @@ import structlog
 import torch
 from torch import Tensor, distributed
 
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
 from tokenloom_kernels.interface import Kernels
 
 JOIN_TIME = timedelta(minutes=10)
@@ -20,7 +20,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 
-class Group:
+class RankGroup:
     """Activations go over NCCL on GPUs and Gloo on CPUs. Plans always go over Gloo, from host to host."""
 
     def __init__(self, rank: int, ranks: int, rendezvous: str, kernels: Kernels) -> None:
@@ -38,7 +38,7 @@ class Group:
         self._data = distributed.new_group(timeout=FOREVER, backend=backend)
         self._watchers: list[threading.Thread] = []
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if not self._in_fixed_order:
             distributed.all_reduce(tensor, group=self._data)
             return

@@ -1,12 +1,10 @@
 """Starts the ranks, or joins those that torchrun started. Run as a module, it is one follower."""
 
 import atexit
-import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -18,15 +16,16 @@ import psutil
 import structlog
 import torch
 
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.logs import configure_logs
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.children import attach_to_parent, start_child
+from tokenloom_common.failures import StartupError
+from tokenloom_common.logs import configure_logs
+from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor import assembly
-from tokenloom_executor.models.sharding import Shard
-from tokenloom_executor.parallel.group import Group
+from tokenloom_executor.parallel.group import RankGroup
 from tokenloom_executor.parallel.runner import ShardRunner
 from tokenloom_executor.running.sizing import choose_limits
 from tokenloom_executor.running.warm_up import warm_up
+from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.cpu.threads import usable_cores
 
 # A follower's status after a StartupError, which rank 0 meets or hears of too, and reports once.
@@ -76,16 +75,12 @@ def _check(settings: ExecutorSettings) -> None:
 
 
 def _start_followers(settings: ExecutorSettings, rendezvous: str) -> None:
-    if assembly.uses_cuda(settings) and settings.tensor_parallel > torch.cuda.device_count():
-        count = torch.cuda.device_count()
-        raise StartupError(
-            f"--tensor-parallel {settings.tensor_parallel} needs more than the {count} GPUs here"
-        )
+    if assembly.uses_cuda(settings) and (ranks := settings.tensor_parallel) > torch.cuda.device_count():
+        raise StartupError(f"--tensor-parallel {ranks} exceeds the {torch.cuda.device_count()} GPUs here")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if psutil.MACOS else "lo")
     for rank in range(1, settings.tensor_parallel):
-        arguments = json.dumps([asdict(settings), rank, rendezvous])
-        process = subprocess.Popen([sys.executable, "-P", "-m", __name__, arguments], stdin=subprocess.PIPE)
-        threading.Thread(target=_exit_with_follower, args=[rank, process], daemon=True).start()
+        follower = start_child(__name__, f"rank-{rank}", [asdict(settings), rank, rendezvous])
+        threading.Thread(target=_exit_with_follower, args=[rank, *follower], daemon=True).start()
 
 
 def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner:
@@ -95,10 +90,9 @@ def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)))
     threads = settings.threads or max(1, usable_cores() // neighbours)
     kernels = assembly.choose_kernels(replace(settings, threads=threads))
-    group = Group(rank, ranks, rendezvous, kernels)
-    model = _together(
-        group, lambda: assembly.load_checked(settings, kernels, Shard(rank, ranks, group.add_up))
-    )
+    group = RankGroup(rank, ranks, rendezvous, kernels)
+    shard = Shard(rank, ranks, group.all_reduce)
+    model = _together(group, lambda: assembly.load_checked(settings, kernels, shard))
     group.watch()
     try:
         own_limits = choose_limits(settings, model, kernels)
@@ -112,7 +106,7 @@ def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner
     return runner
 
 
-def _together(group: Group, stage: Callable[[], T]) -> T:
+def _together(group: RankGroup, stage: Callable[[], T]) -> T:
     """Every rank hears of a refusal, so that rank 0 can give the cause and not just a lost connection."""
     try:
         result = stage()
@@ -124,22 +118,15 @@ def _together(group: Group, stage: Callable[[], T]) -> T:
     return result
 
 
-def _exit_with_follower(rank: int, process: "subprocess.Popen[bytes]") -> None:
-    """Covers the time before the group watches itself, and keeps the follower's standard input open."""
+def _exit_with_follower(rank: int, process: subprocess.Popen[bytes], lifeline: object) -> None:
+    """Covers the time before the group watches itself. The follower lives as long as `lifeline` is held."""
     if process.wait() not in (0, REFUSED):
         log.error("a rank is gone", rank=rank)
         os._exit(1)
 
 
-def _exit_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    fields, own_rank, meeting_place = json.loads(sys.argv[1])
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _, (fields, own_rank, meeting_place) = attach_to_parent()
     configure_logs("executor", ExecutorSettings(**fields))
     try:
         follow(ExecutorSettings(**fields), own_rank, meeting_place)

@@ -5,8 +5,8 @@ import os
 from dataclasses import replace
 from typing import NoReturn
 
-from tokenloom_executor.models.interface import Model
-from tokenloom_executor.parallel.group import Group
+from tokenloom_executor.models.model import Model
+from tokenloom_executor.parallel.group import RankGroup
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
 from tokenloom_kernels.interface import Kernels
@@ -15,7 +15,7 @@ from tokenloom_kernels.interface import Kernels
 class ShardRunner(ModelRunner):
     """Only rank 0 samples and reads. The others just keep their part of the KV cache in step."""
 
-    def __init__(self, model: Model, kernels: Kernels, limits: Limits, group: Group) -> None:
+    def __init__(self, model: Model, kernels: Kernels, limits: Limits, group: RankGroup) -> None:
         super().__init__(model, kernels, limits)
         self._group = group
         # Until this is set, every rank makes the same plans for itself.
@@ -24,7 +24,7 @@ class ShardRunner(ModelRunner):
     def submit(self, plan: Plan) -> None:
         if self.leading:
             self._group.share(replace(plan, reads=[]))
-        if plan.tokens and min(plan.tokens) < 0:
+        if plan.awaited:
             self._group.share_tensor(self._result_rows)
         super().submit(plan)
 

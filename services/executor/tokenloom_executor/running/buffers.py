@@ -4,7 +4,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-Words = npt.NDArray[np.int32]
+Int32s = npt.NDArray[np.int32]
 
 
 class Mirror:
@@ -14,15 +14,15 @@ class Mirror:
     while the next step fills the other.
     """
 
-    def __init__(self, words: int, device: torch.device) -> None:
-        self.device = torch.empty(words, dtype=torch.int32, device=device)
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.device = torch.empty(size, dtype=torch.int32, device=device)
         self._hosts = [self.device]
         if device.type == "cuda":
-            self._hosts = [torch.empty(words, dtype=torch.int32, pin_memory=True) for _ in range(2)]
+            self._hosts = [torch.empty(size, dtype=torch.int32, pin_memory=True) for _ in range(2)]
         self._arrays = [host.numpy() for host in self._hosts]
         self._turn = 0
 
-    def next_host(self) -> Words:
+    def next_host(self) -> Int32s:
         self._turn = (self._turn + 1) % len(self._hosts)
         return self._arrays[self._turn]
 
@@ -30,7 +30,7 @@ class Mirror:
         if (host := self._hosts[self._turn]) is not self.device:
             self.device[start:end].copy_(host[start:end], non_blocking=True)
 
-    def download(self, end: int) -> Words:
+    def download(self, end: int) -> Int32s:
         """The result is there once the device has caught up, and stays for one more download."""
         array = self.next_host()[:end]
         if (host := self._hosts[self._turn]) is self.device:

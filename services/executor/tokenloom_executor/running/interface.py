@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import common_pb2
-from tokenloom_executor.scheduling.plan import Draws, Limits, Outcome, Plan
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
 
 if TYPE_CHECKING:
     from tokenloom_executor.adapters import AdapterStore, Lease
@@ -35,9 +35,7 @@ class Runner(ABC):
 
     def require_adapters(self) -> "AdapterStore":
         if self.adapters is None:
-            raise RequestError(
-                "ADAPTER", "the executor has no adapters: it was started without --adapter-dir"
-            )
+            raise RequestError("ADAPTER", "the executor has no adapters: it was given no --adapter-dir")
         return self.adapters
 
     def lease(self, adapter: common_pb2.Adapter) -> "Future[Lease]":
@@ -56,7 +54,7 @@ class Runner(ABC):
         """Completes the newest step."""
 
     @abstractmethod
-    def collect(self) -> Outcome:
+    def collect(self) -> StepOutput:
         """Waits for the oldest step."""
 
     @abstractmethod

@@ -8,25 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tokenloom_executor.models.interface import Model
-from tokenloom_executor.running.buffers import Mirror, Words, indices
+from tokenloom_executor.models.model import Model
+from tokenloom_executor.running.buffers import Int32s, Mirror, indices
 from tokenloom_executor.running.interface import ModelFacts, Runner
+from tokenloom_executor.running.kv_cache import KvCache
 from tokenloom_executor.running.side_work import SideWork
 from tokenloom_executor.running.staging import BatchStaging, DrawStaging
-from tokenloom_executor.scheduling.plan import Draws, Limits, Outcome, Plan
+from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.layout import SAMPLE_RESULT
 
 if TYPE_CHECKING:
     from tokenloom_executor.adapters import AdapterStore
 
-_RESULT_WORDS = SAMPLE_RESULT.itemsize // 4
+_RESULT_INTS = SAMPLE_RESULT.itemsize // 4
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     reads: list[Tensor]
-    results: Words = field(default_factory=lambda: np.empty(0, np.int32))
+    results: Int32s = field(default_factory=lambda: np.empty(0, np.int32))
     landed: torch.cuda.Event | None = None
 
 
@@ -40,23 +41,25 @@ class ModelRunner(Runner):
         self.kernels = kernels
         self.limits = limits
         self.adapters = adapters
-        rotary = model.key_frequencies() is not None
+        rotary = bool(model.rotaries)
         self.facts = ModelFacts(model.config_digest, kernels.reproducible, rotary, model.pools_by_mean)
         device = kernels.device
         self.overlaps = device.type == "cuda"
+        # A CUDA graph can hold an all-reduce, but a CPU recording holds only the set's own kernels.
+        self._recordable = model.scope.shard.ranks == 1 or device.type == "cuda"
 
         max_rows, max_draws = kernels.padded(limits.rows), kernels.padded(limits.draws)
-        self._cache = kernels.new_cache(model.shape.layers, limits.pages, model.shape.heads)
+        self._cache = KvCache(model, limits.blocks, limits.context_length)
         self._states = self._new_states(limits.first_row_state + max_rows)
         self._drawn_states = self._new_states(max_draws)
         self._row_numbers = torch.arange(max(max_rows, max_draws), dtype=torch.int32, device=device)
-        self._batches = BatchStaging(max_rows, limits.words, device)
-        self._draws = DrawStaging(max_draws, limits.words, device)
-        self._results = Mirror(max_draws * _RESULT_WORDS, device)
-        self._result_rows = self._results.device.view(max_draws, _RESULT_WORDS)
+        self._batches = BatchStaging(max_rows, limits.layout.groups, limits.list_space, device)
+        self._draws = DrawStaging(max_draws, limits.list_space, device)
+        self._results = Mirror(max_draws * _RESULT_INTS, device)
+        self._result_rows = self._results.device.view(max_draws, _RESULT_INTS)
         self._drawn_tokens = self._result_rows[:, 0]
-        self._side_work = SideWork(model, kernels, self._cache, self._states)
-        self._flights: deque[_Flight] = deque()
+        self._side_work = SideWork(model, self._cache, self._states)
+        self._flights: deque[_InFlight] = deque()
         # Recordings point at this runner's buffers, and another runner may share the kernel set.
         self._key = object()
 
@@ -68,7 +71,7 @@ class ModelRunner(Runner):
         if plan.saves:
             self._copy_states(self._states, plan.saves)
         reads = [self._side_work.read(read).to("cpu", non_blocking=True) for read in plan.reads]
-        self._flights.append(_Flight(reads))
+        self._flights.append(_InFlight(reads))
 
     def sample(self, draws: Draws) -> None:
         flight, kernels = self._flights[-1], self.kernels
@@ -79,20 +82,20 @@ class ModelRunner(Runner):
             def work() -> None:
                 hidden = self._drawn_states[:size]
                 kernels.copy_rows(hidden, self._row_numbers[:size], self._states, states)
-                kernels.sample(self.model.logits(hidden), settings, lists, self._result_rows[:size])
+                kernels.sample(self.model.embedding.logits(hidden), settings, lists, self._result_rows[:size])
 
             kernels.replay(size, (self._key, "sample"), work)
-            flight.results = self._results.download(len(draws.states) * _RESULT_WORDS)
+            flight.results = self._results.download(len(draws.states) * _RESULT_INTS)
         if kernels.device.type == "cuda":
             flight.landed = torch.cuda.Event()
             flight.landed.record()
 
-    def collect(self) -> Outcome:
+    def collect(self) -> StepOutput:
         flight = self._flights.popleft()
         if flight.landed is not None:
             flight.landed.synchronize()
         results = flight.results.view(SAMPLE_RESULT)
-        return Outcome(results, results["token"].tolist(), [read.numpy() for read in flight.reads])
+        return StepOutput(results, results["token"].tolist(), [read.numpy() for read in flight.reads])
 
     def recover(self, error: Exception) -> bool:
         self._flights.clear()
@@ -102,7 +105,7 @@ class ModelRunner(Runner):
             torch.cuda.empty_cache()
         # torch's CPU allocator and cuBLAS report a lack of memory as plain runtime errors.
         shortages = ("can't allocate memory", "ALLOC_FAILED", "out of memory")
-        return isinstance(error, MemoryError) or any(words in str(error) for words in shortages)
+        return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in shortages)
 
     def close(self) -> None:
         if self.adapters is not None:
@@ -111,19 +114,20 @@ class ModelRunner(Runner):
     def _forward(self, plan: Plan) -> None:
         kernels, size = self.kernels, self.kernels.padded(len(plan.tokens))
         adapters = (self.adapters.table, self.adapters.memory) if self.adapters else None
-        batch = self._batches.stage(plan, size, self._drawn_tokens, adapters)
+        batches, last_position = self._batches.stage(plan, size, self._drawn_tokens, adapters)
+        self._cache.reach(last_position)
 
         def work() -> None:
-            inputs = self.model.embed(batch.tokens)
+            inputs = self.model.embedding(batches[0].tokens)
             if plan.input_states:
                 self._copy_states(inputs, plan.input_states)
-            hidden, rows = self.model.forward(inputs, batch, self._cache), self._row_numbers[:size]
+            hidden, rows = self.model.forward(inputs, self._cache.context(batches)), self._row_numbers[:size]
             kernels.copy_rows(self._states[self.limits.first_row_state :], rows, hidden, rows)
 
-        if plan.input_states or not self.model.recordable:
+        if plan.input_states or not self._recordable:
             work()
         else:
-            kernels.replay(size, (self._key, "forward", batch.adapters is not None), work)
+            kernels.replay(size, (self._key, "forward", batches[0].adapters is not None), work)
 
     def _copy_states(self, target: Tensor, sources_by_row: dict[int, int]) -> None:
         both = indices([*sources_by_row, *sources_by_row.values()], self.kernels.device)

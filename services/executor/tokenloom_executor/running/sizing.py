@@ -1,14 +1,14 @@
 """How large the KV pool and a step may be."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import torch
 
-from tokenloom.internal.executor_settings import ExecutorSettings
-from tokenloom.internal.startup import StartupError
-from tokenloom_executor.models.interface import Model, Shape
+from tokenloom_common.failures import StartupError
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.cache.specs import pages_for
+from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
@@ -24,52 +24,55 @@ SPARE_STATES = 8192
 # A CPU host has other things to do with its memory. A GPU is ours, but for what graphs and libraries take.
 CPU_SHARE = 0.1
 CUDA_SHARE = 0.9
-# Pool slots are numbered in 32 bits, and the scheduler keeps a few words for each page.
-MAX_PAGES = 1 << 22
+# Pool slots are numbered in 32 bits, and the scheduler keeps a few numbers for each block.
+MAX_BLOCKS = 1 << 22
 
 
 def choose_limits(
     settings: ExecutorSettings, model: Model, kernels: Kernels, draft: Model | None = None
 ) -> Limits:
-    shape, device = model.shape, kernels.device.type
-    rows = settings.max_batch_tokens or DEFAULT_ROWS[kernels.name]
-    limits = Limits(
-        pages=1,
-        spare_states=SPARE_STATES,
-        context_length=shape.context_length,
-        vocab_size=shape.vocab_size,
-        hidden_size=shape.hidden_size,
-        rows=rows,
-        draws=MAX_DRAWS,
-        # Any one draw must fit: its history, a bias for every id, and its mask.
-        words=max(1 << 22, 4 * (shape.context_length + shape.vocab_size), 4 * rows),
-    )
-    page_bytes = sum(_page_bytes(each.shape, kernels) for each in (model, draft) if each is not None)
-    free = _free_device_bytes(model, kernels, limits) if device == "cuda" else _free_host_bytes()
+    device, rows = kernels.device.type, settings.max_batch_tokens or DEFAULT_ROWS[kernels.name]
+    models = [each for each in (model, draft) if each]
+    page_bytes = sum(_page_bytes(each, kernels) for each in models)
+    free = _free_device_bytes(model, kernels, rows) if device == "cuda" else _free_host_bytes()
+    # The rotary tables cover the longest context that a pool in this memory could hold.
+    longest = model.cache_layout.longest_sequence(free // page_bytes, model.context_length)
+    free -= longest * sum(4 * rotary.width for each in models for rotary in each.rotaries)
+    most = min(max(0, free) // page_bytes, MAX_BLOCKS // max(each.cache_layout.groups for each in models))
     share = CUDA_SHARE if device == "cuda" else CPU_SHARE
-    pages = settings.kv_pages or min(max(1, int(free * share) // page_bytes), MAX_PAGES)
-    if pages > min(free // page_bytes, MAX_PAGES):
+    pages = settings.kv_pages or max(1, min(int(free * share) // page_bytes, most))
+    if pages > most:
         raise StartupError(
-            f"{pages} KV pages need {pages * page_bytes >> 20} MiB, and at most "
-            f"{min(max(0, free) // page_bytes, MAX_PAGES)} fit on this {device}: lower --kv-pages"
+            f"{pages} KV pages need {pages * page_bytes >> 20} MiB, and at most {most} fit on this {device}: "
+            "lower --kv-pages"
         )
-    return replace(limits, pages=pages, context_length=min(shape.context_length, pages * PAGE_SIZE))
+    return limits_for(model, pages, rows)
 
 
-def _page_bytes(shape: Shape, kernels: Kernels) -> int:
-    elements = shape.layers * 2 * shape.heads.keys * PAGE_SIZE * shape.heads.size
-    return elements * kernels.cache_dtype.itemsize + shape.hidden_size * kernels.dtype.itemsize
+def limits_for(model: Model, pages: int, rows: int, spare_states: int = SPARE_STATES) -> Limits:
+    layout = model.cache_layout
+    vocab_size, hidden_size = model.embedding.vocab_size, model.embedding.hidden_size
+    length = layout.longest_sequence(pages, model.context_length)
+    # Any one row must fit: its block tables, its history, a bias for every id, and its mask.
+    one_row = 4 * (model.context_length + vocab_size) + 2 * layout.groups * pages_for(length)
+    list_space = max(1 << 22, one_row, 4 * rows * layout.groups)
+    return Limits(layout, pages, spare_states, length, vocab_size, hidden_size, rows, MAX_DRAWS, list_space)
 
 
-def _free_device_bytes(model: Model, kernels: Kernels, limits: Limits) -> int:
+def _page_bytes(model: Model, kernels: Kernels) -> int:
+    layout = model.cache_layout
+    elements = 2 * PAGE_SIZE * layout.group_size * sum(s.kv_heads * s.head_size for s in layout.specs)
+    states = layout.groups * model.embedding.hidden_size
+    return elements * kernels.cache_dtype.itemsize + states * kernels.dtype.itemsize
+
+
+def _free_device_bytes(model: Model, kernels: Kernels, rows: int) -> int:
     """What is left beside the largest step, measured by running one."""
     torch.cuda.empty_cache()
     try:
-        run_dummy_step(ModelRunner(model, kernels, limits), limits.rows)
+        run_dummy_step(ModelRunner(model, kernels, limits_for(model, 1, rows)), rows)
     except torch.OutOfMemoryError as error:
-        raise StartupError(
-            f"a step of {limits.rows} tokens doesn't fit on the GPU: lower --max-batch-tokens"
-        ) from error
+        raise StartupError(f"a step of {rows} tokens overfills the GPU: lower --max-batch-tokens") from error
     # The allocator still holds the step's peak, so this figure leaves it out.
     free, _ = torch.cuda.mem_get_info()
     torch.cuda.empty_cache()

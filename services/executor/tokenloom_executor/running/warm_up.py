@@ -1,23 +1,23 @@
 """Steps with no request behind them, run before the executor is ready."""
 
-from array import array
-
 from tokenloom.v1 import common_pb2
+from tokenloom_executor.cache.manager import BlockTables
 from tokenloom_executor.running.model_runner import ModelRunner
-from tokenloom_executor.scheduling.sampling import draw_record
+from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record
 from tokenloom_executor.scheduling.step import Step
 
 
 def run_dummy_step(runner: ModelRunner, rows: int) -> None:
-    """Writes to page 0, so nobody may hold it."""
+    """Writes to block 0, so nobody may hold it."""
     limits = runner.limits
-    step = Step(0, limits, rows)
-    record = draw_record(common_pb2.Sampling(), 0, limits.vocab_size, None)
+    step = Step(limits, rows)
+    spec = DrawSpec(draw_record(common_pb2.Sampling(), 0, limits.vocab_size, None))
+    tables = BlockTables([[0]] * limits.layout.groups)
     for _ in range(rows):
-        state = step.add_pass([0], 0, array("i", [0]), 0)
+        state = step.add_pass([0], 0, tables, 0)
         if step.draws_left:
-            step.add_draw(state, record, 0)
-    step.plan.saves[0] = limits.first_row_state
+            step.add_draw(state, spec, 0)
+    step.save_state(0, state)
     runner.submit(step.plan)
     runner.sample(step.draws)
     runner.collect()

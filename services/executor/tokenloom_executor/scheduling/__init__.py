@@ -1,1 +1,1 @@
-"""Pages, plans and the scheduler. Imports no torch, so tests can run thousands of steps a second."""
+"""Plans, steps and the scheduler. Imports no torch, so tests can run thousands of steps a second."""

@@ -1,37 +1,35 @@
-"""What the scheduler needs from a producer of passes."""
+"""What the scheduler needs from anything that puts work into steps."""
 
 from abc import ABC, abstractmethod
-from enum import Enum
+from typing import Generic, TypeVar
 
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import common_pb2
-from tokenloom_executor.scheduling.plan import Draws, Outcome
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.manager import Admission
+from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.step import Step
 
 _LEVELS = {common_pb2.PRIORITY_LOW: -1, common_pb2.PRIORITY_HIGH: 1}
 
-
-class Admission(Enum):
-    ADMITTED = "admitted"
-    # Those behind it must wait too, or a large job would never get its pages.
-    NEEDS_PAGES = "needs pages"
-    # It waits for something else, and others may overtake it.
-    NOT_YET = "not yet"
+# A job's own note of what it put into one step. The scheduler hands it back with the step's output.
+Part = TypeVar("Part")
 
 
-class Job(ABC):
+class Job(ABC, Generic[Part]):
     """Every method runs on the engine's thread. A job ends by calling `Scheduler.remove`."""
+
+    # Whether its draws depend on the step before, so that `finish_draws` must be called.
+    finishes_draws = False
 
     def __init__(self, priority: common_pb2.Priority) -> None:
         self.level = _LEVELS.get(priority, 0)
-        # These three are the scheduler's: the place in line, the last step that the job was in, and
-        # whether it has been removed.
+        # The scheduler sets these: its place in line, the last step that it was in, and whether it has ended.
         self.rank = (0, 0)
-        self.served = -1
+        self.last_step = -1
         self.done = False
 
     @property
-    def bulk(self) -> bool:
+    def prefilling(self) -> bool:
         """Whether it has many rows to go. Jobs with few go first: someone waits on each of their steps."""
         return True
 
@@ -46,6 +44,11 @@ class Job(ABC):
         return False
 
     @property
+    def starved(self) -> bool:
+        """Whether it is running, and its next row needs a page that the cache can't give."""
+        return False
+
+    @property
     def evictable(self) -> bool:
         """Whether `evict` would give pages back."""
         return False
@@ -54,26 +57,23 @@ class Job(ABC):
         """Takes the pages that it needs to start, if `headroom` more would still be available."""
         return Admission.ADMITTED
 
-    def evict(self) -> None:  # noqa: B027
+    def evict(self) -> None:
         """Gives its pages back, to be admitted again later. Never called while it is in flight."""
 
     @abstractmethod
-    def plan(self, step: Step) -> bool:
-        """Adds what fits, if anything, with one entry. False if it can't go on without another page.
+    def plan(self, step: Step) -> Part | None:
+        """Adds what fits, or returns None. The step has room for at least one row and one draw."""
 
-        The step has room for at least one row and one draw.
-        """
-
-    def finish_draws(self, draws: Draws, first: int, end: int) -> None:  # noqa: B027
+    def finish_draws(self, step: Step, part: Part) -> None:
         """Called after the step before has retired, while this one's forward pass runs."""
 
     @abstractmethod
-    def retire(self, outcome: Outcome, first: int, end: int) -> None:
-        """Takes a step's outcome, with the two numbers of its entry. Not called once it is done."""
+    def retire(self, output: StepOutput, part: Part) -> None:
+        """Takes a step's output. Not called once it is done."""
 
     @abstractmethod
     def rewind(self) -> None:
-        """Forgets all that it has planned and not retired: those steps were lost."""
+        """Forgets all that it has planned and not retired, because those steps were lost."""
 
     @abstractmethod
     def fail(self, error: RequestError) -> None:
@@ -82,3 +82,7 @@ class Job(ABC):
     @abstractmethod
     def close(self) -> None:
         """Frees what it holds. Called once, when it is done and no step in flight touches its pages."""
+
+
+def not_finite() -> RequestError:
+    return RequestError("MODEL_FAILED", "the model's output is not finite, or no token is allowed")

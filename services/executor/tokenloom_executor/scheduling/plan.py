@@ -1,6 +1,6 @@
 """What the scheduler and a runner say to each other. All of it is plain data.
 
-A *state* is a row of the runner's table of hidden states. State p belongs to page p, and holds the last
+A *state* is a row of the runner's table of hidden states. State b belongs to block b, and holds the last
 hidden state of a prompt that ends there. Spare states follow, and then one for each row of the step.
 """
 
@@ -10,27 +10,34 @@ from typing import Any
 
 import numpy.typing as npt
 
+from tokenloom_executor.cache.specs import CacheLayout
+
 
 @dataclass(frozen=True)
 class Limits:
+    layout: CacheLayout
     pages: int
     spare_states: int
     context_length: int
     vocab_size: int
     hidden_size: int
-    # The most that one step may hold. `words` bounds Plan.lists and Draws.lists alike.
+    # The most that one step may hold. `list_space` counts the entries of Plan.lists and Draws.lists together.
     rows: int
     draws: int
-    words: int
+    list_space: int
+
+    @property
+    def blocks(self) -> int:
+        return self.pages * self.layout.groups
 
     @property
     def first_row_state(self) -> int:
-        return self.pages + self.spare_states
+        return self.blocks + self.spare_states
 
 
 @dataclass
-class CopyPages:
-    """No page is both a source and a target."""
+class CopyBlocks:
+    """No block is both a source and a target."""
 
     targets: list[int]
     sources: list[int]
@@ -38,8 +45,9 @@ class CopyPages:
 
 @dataclass
 class CopySlots:
-    """Reads all, then writes all. A slot is page * PAGE_SIZE + offset, and keys move `shift` positions."""
+    """Reads all, then writes all. A slot is block * PAGE_SIZE + offset, and keys move `shift` positions."""
 
+    group: int
     targets: list[int]
     sources: list[int]
     shift: int
@@ -61,17 +69,12 @@ class ReadStates:
 
 @dataclass
 class Distributions:
-    """Reads int32 words. For each state: its best ids, then as float32 their log-probabilities and `ids`'."""
+    """Reads, for each state, its best ids as int32, then their logprobs and those of `ids` as float32."""
 
     states: list[int] = field(default_factory=list)
-    # For each state: the temperature, the id that the best are below, how many of them, and `ids`.
+    # For each state: the temperature, the tokenizer's count of ids, how many of the best to list, and `ids`.
     settings: list[tuple[float, int, int, list[int]]] = field(default_factory=list)
-    words: int = 0
-
-    def add(self, state: int, temperature: float, token_count: int, top_k: int, ids: list[int]) -> None:
-        self.states.append(state)
-        self.settings.append((temperature, token_count, top_k, ids))
-        self.words += 2 * top_k + len(ids)
+    size: int = 0
 
 
 @dataclass
@@ -82,7 +85,7 @@ class SumStates:
     count: int
 
 
-Edit = CopyPages | CopySlots | WriteStates
+Edit = CopyBlocks | CopySlots | WriteStates
 Read = SumStates | ReadStates | Distributions
 
 
@@ -92,13 +95,14 @@ class Plan:
 
     edits: list[Edit] = field(default_factory=list)
 
-    # One for each row. ~i stands for the token that draw i of the step before is about to sample.
+    # One for each row.
     tokens: list[int] = field(default_factory=list)
-    # Four numbers for each pass: its rows, its first slot, where its pages start in `lists`, its adapter.
+    # For each pass: its rows, its first slot, its adapter, and where each group's block table is in `lists`.
     passes: list[int] = field(default_factory=list)
     lists: "array[int]" = field(default_factory=lambda: array("i"))
-    # Exceptions, by row: a position other than the slot, a mask's start and length in `lists`, and a
-    # state that is the input in place of the token.
+    # Exceptions, by row: the draw of the step before that gives its token, a position other than its slot,
+    # its mask's start and length in `lists`, and a state that is its input in place of the token.
+    awaited: dict[int, int] = field(default_factory=dict)
     positions: dict[int, int] = field(default_factory=dict)
     masks: dict[int, tuple[int, int]] = field(default_factory=dict)
     input_states: dict[int, int] = field(default_factory=dict)
@@ -120,7 +124,7 @@ class Draws:
 
 
 @dataclass(slots=True)
-class Outcome:
+class StepOutput:
     # SAMPLE_RESULT records, valid until the runner is next called, and their tokens.
     results: npt.NDArray[Any]
     tokens: list[int]

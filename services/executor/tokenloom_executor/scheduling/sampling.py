@@ -2,18 +2,43 @@
 
 import math
 import struct
-from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tokenloom.v1 import common_pb2
-from tokenloom_executor.scheduling.plan import Draws
 from tokenloom_kernels.layout import SAMPLE_SETTINGS, split_mix
 
-_OFFSETS = {name: field[1] for name, field in (SAMPLE_SETTINGS.fields or {}).items()}
+FIELD_OFFSETS = {name: place[1] for name, place in (SAMPLE_SETTINGS.fields or {}).items()}
 # GPUs flush smaller floats to zero.
 _SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class TokenRange:
+    """The ids that a frontend's tokenizer has: those below `count`, except the `missing` ones."""
+
+    count: int
+    missing: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class DrawSpec:
+    """How to draw a token."""
+
+    record: bytes
+    bias: bytes = b""
+    penalized: bool = False
+    # The 32-bit entries of a grammar's mask, or 0 without one.
+    mask_size: int = 0
+    has_lists: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.has_lists = bool(self.bias or self.penalized or self.mask_size)
+
+    def list_size(self, history: int) -> int:
+        return len(self.bias) // 4 + self.mask_size + self.penalized * history
 
 
 def draw_record(sampling: common_pb2.Sampling, choice: int, token_count: int, logprobs: int | None) -> bytes:
@@ -38,38 +63,16 @@ def draw_record(sampling: common_pb2.Sampling, choice: int, token_count: int, lo
 def with_logprob(record: bytes) -> bytes:
     """The same draw, reporting its token's log-probability and no other."""
     changed = bytearray(record)
-    struct.pack_into("i", changed, _OFFSETS["logprob_count"], 1)
+    struct.pack_into("i", changed, FIELD_OFFSETS["logprob_count"], 1)
     return bytes(changed)
 
 
 def has_penalties(sampling: common_pb2.Sampling) -> bool:
-    return sampling.repetition_penalty not in (0, 1) or bool(
-        sampling.presence_penalty or sampling.frequency_penalty
-    )
+    additive = sampling.presence_penalty or sampling.frequency_penalty
+    return bool(additive) or sampling.repetition_penalty not in (0, 1)
 
 
-def bias_words(bias: Mapping[int, float], banned: Iterable[int], token_count: int) -> bytes:
-    """Ids from `token_count` up are left out, since they are never drawn anyway."""
-    merged = {**bias, **dict.fromkeys(banned, -math.inf)}
-    return b"".join(struct.pack("if", token, value) for token, value in merged.items() if token < token_count)
-
-
-def attach_bias(draws: Draws, index: int, words: bytes) -> None:
-    _point(draws, index, "bias_start", len(draws.lists), len(words) // 8)
-    draws.lists.frombytes(words)
-
-
-def attach_history(draws: Draws, index: int, tokens: "array[int]", prompt_length: int) -> None:
-    _point(draws, index, "history_start", len(draws.lists), len(tokens), prompt_length)
-    draws.lists += tokens
-
-
-def attach_allowed(draws: Draws, index: int, words: bytes) -> None:
-    _point(draws, index, "allowed_start", len(draws.lists), len(words) // 4)
-    draws.lists.frombytes(words)
-
-
-def _point(draws: Draws, index: int, field: str, *values: int) -> None:
-    """Sets `field` and those after it."""
-    offset = index * SAMPLE_SETTINGS.itemsize + _OFFSETS[field]
-    struct.pack_into(f"{len(values)}i", draws.settings, offset, *values)
+def pack_bias(bias: Mapping[int, float], tokens: TokenRange, banned: Iterable[int] = ()) -> bytes:
+    """Also bans the ids that the tokenizer lacks. Ids past its last are left out, and never drawn anyway."""
+    merged = {**bias, **dict.fromkeys([*tokens.missing, *banned], -math.inf)}
+    return b"".join(struct.pack("if", *pair) for pair in merged.items() if pair[0] < tokens.count)

@@ -1,29 +1,38 @@
 """One request of a session, from its arrival to its response."""
 
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import structlog
 
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import session_pb2
+from tokenloom_common.failures import RequestError
 from tokenloom_executor.scheduling.job import Job
-from tokenloom_executor.scheduling.plan import Outcome
-from tokenloom_executor.scheduling.scheduler import AGEING_STEPS
+from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.leases import SharedLease
+from tokenloom_executor.sessions.outputs import Samples
+from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.transaction import Transaction
-
-if TYPE_CHECKING:
-    from tokenloom_executor.sessions.queues import Queue
 
 log = structlog.get_logger()
 
 
+class OwningQueue(Protocol):
+    """What a command needs of the queue that it is on."""
+
+    session: SessionState
+    number: int
+    samples: Samples
+
+    def answer_finished(self) -> None: ...
+
+    def fail(self, error: RequestError) -> None: ...
+
+
 class Command:
-    def __init__(self, queue: "Queue", message: session_pb2.OpenRequest) -> None:
+    def __init__(self, queue: OwningQueue, message: session_pb2.OpenRequest) -> None:
         self.queue = queue
         self.session = queue.session
         self.message = message
@@ -32,12 +41,12 @@ class Command:
         self.changes = Transaction(queue.number)
         # Found on arrival, and reported in the request's turn.
         self.refusal: RequestError | None = None
-        # False if its id was out of order, and so doesn't name it.
+        # False if its id was out of order, so that `after` can't refer to it.
         self.named = True
         # What the queue had sampled before it.
         self.samples = queue.samples
         self.lease: SharedLease | None = None
-        self.job: DeviceJob | None = None
+        self.job: CommandJob | None = None
 
     def release(self) -> None:
         self.changes.release()
@@ -52,30 +61,26 @@ def internal_error(error: Exception) -> RequestError:
     return RequestError("MODEL_FAILED", f"the executor failed on this request with {type(error).__name__}")
 
 
-def not_finite() -> RequestError:
-    return RequestError("MODEL_FAILED", "the model's output is not finite, or no token is allowed")
-
-
 # Takes what a step did for a part of the work.
-Receiver = Callable[[Outcome], None]
+OnRetire = Callable[[StepOutput], None]
 
 
-class DeviceJob(Job):
+class CommandJob(Job[OnRetire]):
     """The part of a request that needs steps. It runs in later steps than the one before it on its queue."""
 
     def __init__(self, command: Command) -> None:
         super().__init__(command.message.priority)
         self.command = command
-        self.scheduler = command.session.scheduler
-        self.previous: DeviceJob | None = None
+        self.scheduler = command.session.shared.scheduler
+        self.previous: CommandJob | None = None
         # Whether any of it has ever been planned.
         self.ran = False
         # The step that holds the last of it, once there is one.
-        self.final_step: int | None = None
-        self._receivers: deque[Receiver] = deque()
+        self.final_step: Step | None = None
+        self._steps_in_flight = 0
 
     @property
-    def bulk(self) -> bool:
+    def prefilling(self) -> bool:
         return False
 
     @property
@@ -84,55 +89,49 @@ class DeviceJob(Job):
 
     def start(self, admitted: bool = True) -> None:
         self.command.job = self
-        self.scheduler.add(self, admitted)
-        # As if it had just had a turn. A new job would otherwise always go before running generations.
-        self.served = self.rank[0] + self.level * AGEING_STEPS - 1
+        # Each command is a new job, which would otherwise always go before running generations.
+        self.scheduler.add(self, admitted, had_turn=True)
 
     @abstractmethod
-    def add_work(self, step: Step) -> Receiver | None:
+    def add_work(self, step: Step) -> OnRetire | None:
         """Adds what fits, if anything, and sets `final_step` if that was all."""
 
     def add_copies(self, step: Step) -> None:
-        for target, source in self.command.changes.copies:
-            step.copy_page(target, source)
+        step.copy_blocks(self.command.changes.copies)
 
-    def plan(self, step: Step) -> bool:
+    def plan(self, step: Step) -> OnRetire | None:
+        # The queue starts a job only after the one before is planned, but a lost step can take that back.
         previous = self.previous
-        if self.final_step is not None:
-            return True
-        if previous and not previous.done and previous.final_step in (None, step.number):
-            return True
-        receiver: Receiver | None
+        if self.final_step or (previous and not previous.done and previous.final_step in (None, step)):
+            return None
+        on_retire: OnRetire | None
         try:
-            receiver = self.add_work(step)
+            on_retire = self.add_work(step)
         except Exception as error:
-            # The step may hold part of it by now, so its cells must be held until that retires.
-            failure, self.final_step = internal_error(error), step.number
-            receiver = lambda _: self.fail(failure)  # noqa: E731
-        if receiver is not None:
+            # The step may hold part of it by now, so its resources must be held until that retires.
+            failure, self.final_step = internal_error(error), step
+            on_retire = lambda _: self.fail(failure)  # noqa: E731
+        if on_retire is not None:
             self.ran = True
-            self._receivers.append(receiver)
-            step.entries.append((self, 0, 0))
-        return True
+            self._steps_in_flight += 1
+        return on_retire
 
-    def retire(self, outcome: Outcome, first: int, end: int) -> None:
+    def retire(self, output: StepOutput, part: OnRetire) -> None:
+        self._steps_in_flight -= 1
         try:
-            self._receivers.popleft()(outcome)
-        except RequestError as error:
-            self.fail(error)
+            part(output)
         except Exception as error:
-            self.fail(internal_error(error))
-        if not (self.done or self._receivers or self.final_step is None):
+            self.fail(error if isinstance(error, RequestError) else internal_error(error))
+        if not (self.done or self._steps_in_flight or self.final_step is None):
             self.scheduler.remove(self)
             self.command.queue.answer_finished()
 
     def rewind(self) -> None:
-        self.final_step = None
-        self._receivers.clear()
+        self.final_step, self._steps_in_flight = None, 0
 
     def fail(self, error: RequestError) -> None:
         self.command.queue.fail(error)
 
     def close(self) -> None:
-        self.previous = None
+        self.previous = self.final_step = None
         self.command.release()

@@ -1,23 +1,24 @@
 """A session's forward pass, as a job."""
 
-from array import array
+from itertools import islice, takewhile
 from operator import attrgetter
 
-from tokenloom.internal.failures import bad_field
-from tokenloom.internal.field_checks import check_adapter
 from tokenloom.v1 import session_pb2
-from tokenloom_executor.scheduling.job import Admission
-from tokenloom_executor.scheduling.plan import Outcome
+from tokenloom_common.failures import bad_field
+from tokenloom_common.field_checks import check_adapter
+from tokenloom_executor.cache.manager import Admission, BlockTables, SequenceCache
+from tokenloom_executor.cache.resources import block_tables
+from tokenloom_executor.cache.specs import pages_for
+from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.step import Step
-from tokenloom_executor.sessions.command import Command, DeviceJob, Receiver
-from tokenloom_executor.sessions.outputs import Distribution, Output, Sample, Samples, Stored, top_k_of
-from tokenloom_executor.sessions.passes import Rows, claim_pages, read_rows
+from tokenloom_executor.sessions.command import Command, CommandJob, OnRetire
+from tokenloom_executor.sessions.outputs import Distribution, Output, Sample, Samples, StoredState, top_k_of
+from tokenloom_executor.sessions.passes import PassRows, claim_pages, read_rows
 from tokenloom_executor.sessions.transaction import bounded
 from tokenloom_executor.sessions.transfers import overwrite_embeddings
-from tokenloom_kernels.layout import PAGE_SIZE
 
-# A pass of up to this many rows and outputs goes with decoding, which takes turns by the pass, whatever its
-# size. So such passes get only a share of a step, and past that they wait with prefill, in order of priority.
+# A pass of up to this many rows and outputs is scheduled as decoding, until such passes fill this share
+# of a step. Any others are scheduled as prefill.
 SMALL_ROWS = 16
 SMALL_SHARE = 1 / 4
 MAX_OUTPUTS = 1 << 14
@@ -26,108 +27,104 @@ MAX_ENTRIES = 1 << 19
 
 
 def forward(command: Command) -> None:
-    session, request = command.session, command.message.forward
-    pool, adapter = session.scheduler.pool, 0
-    # First, since all that comes before it is done again on every turn while the adapter loads.
+    session, request, adapter = command.session, command.message.forward, 0
+    # The adapter comes first, because this function is tried again on every turn until it has loaded.
     if request.HasField("adapter"):
         check_adapter(request.adapter, "forward.adapter")
     if request.adapter.name:
-        command.lease = command.lease or session.registry.leases.take(request.adapter)
+        command.lease = command.lease or session.shared.leases.take(request.adapter)
         adapter = command.lease.slot()
-    rows = read_rows(command, request, session.scheduler.limits)
-    pages = array("i")
+    rows = read_rows(command, request, session.shared.scheduler.limits)
+    tables, cache, count = None, session.shared.scheduler.cache, pages_for(len(rows.tokens))
     if handles := request.kv_pages[:]:
-        pages.fromlist(
-            [cell.index for cell in claim_pages(command, handles, rows.first_slot, request.last_page_len)]
-        )
-    elif (scratch := -(-len(rows.tokens) // PAGE_SIZE)) > pool.total - pool.pinned:
-        raise session.pages.store.shortage(
-            scratch, f"sessions and snapshots leave {pool.total - pool.pinned}"
-        )
+        tables = block_tables(claim_pages(command, handles, rows.first_slot, request.last_page_len))
+    elif count > cache.total - cache.pinned:
+        raise session.pages.pool.shortage(count, f"sessions and snapshots leave {cache.total - cache.pinned}")
     outputs = _read_outputs(command, request, len(rows.tokens))
-    _PassJob(command, rows, pages, outputs, adapter).start(admitted=bool(pages))
+    _PassJob(command, rows, tables, outputs, adapter).start(admitted=tables is not None)
 
 
 def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int) -> list[Output]:
     """In the order of their rows."""
-    queue, link, vocab_size = command.queue, command.session.link, command.session.scheduler.limits.vocab_size
+    queue, session = command.queue, command.session
+    ids, vocab_size = session.token_range, session.shared.scheduler.limits.vocab_size
     outputs: list[Output] = []
-    stored: list[tuple[int, Stored]] = []
+    stored: list[tuple[int, StoredState]] = []
     entries, most_entries = 0, max(MAX_ENTRIES, 2 * vocab_size)
     del command.response.outputs[:]
     for entry in bounded(request.outputs, MAX_OUTPUTS, "forward.outputs"):
         entries += len(entry.sample.logit_bias) + len(entry.distribution.token_ids)
         if entry.HasField("distribution"):
-            entries += top_k_of(entry.distribution, link)
+            entries += top_k_of(entry.distribution, ids)
         if entries > most_entries:
             raise bad_field("forward.outputs", f"must list at most {most_entries} tokens in all")
         if entry.row >= rows:
-            raise bad_field(
-                "forward.outputs.row", f"must be below the number of rows, {rows}, not {entry.row}"
-            )
-        kind, result, indexed = (
-            entry.WhichOneof("kind"),
-            command.response.outputs.add(),
-            entry.HasField("draw_index"),
-        )
+            raise bad_field("forward.outputs.row", f"must be below the row count, {rows}, not {entry.row}")
+        kind, indexed = entry.WhichOneof("kind"), entry.HasField("draw_index")
+        result = command.response.outputs.add()
         if kind == "sample":
             position = entry.draw_index if indexed else queue.samples.drawn
-            outputs.append(sample := Sample(entry.row, result, entry.sample, position, link, vocab_size))
+            outputs.append(sample := Sample(entry.row, result, entry.sample, position, ids, vocab_size))
             queue.samples = Samples(queue.samples.drawn + 1, sample)
         elif kind is None:
             raise bad_field("forward.outputs", "must each be a sample, a distribution or an embedding")
         elif indexed:
             raise bad_field("forward.outputs.draw_index", "needs an output that is a sample")
         elif kind == "distribution":
-            outputs.append(Distribution(entry.row, result, entry.distribution, link, vocab_size))
+            outputs.append(Distribution(entry.row, result, entry.distribution, ids, vocab_size))
         else:
-            stored.append((entry.embedding, Stored(entry.row, result)))
+            stored.append((entry.embedding, StoredState(entry.row, result)))
     if stored:
-        cells = overwrite_embeddings(command, [handle for handle, _ in stored], "forward.outputs.embedding")
-        for (_, output), cell in zip(stored, cells, strict=True):
-            output.target = cell.index
+        states = overwrite_embeddings(command, [handle for handle, _ in stored], "forward.outputs.embedding")
+        for (_, output), state in zip(stored, states, strict=True):
+            output.target = state
             outputs.append(output)
     return sorted(outputs, key=attrgetter("row"))
 
 
-class _PassJob(DeviceJob):
-    """With no pages of the session's, it waits in line for some to work in, as any request does."""
+class _PassJob(CommandJob):
+    """A pass that names no pages waits in line for scratch pages, as any request does."""
 
     def __init__(
-        self, command: Command, rows: Rows, pages: "array[int]", outputs: list[Output], adapter: int
+        self,
+        command: Command,
+        rows: PassRows,
+        tables: BlockTables | None,
+        outputs: list[Output],
+        adapter: int,
     ) -> None:
         super().__init__(command)
-        self._rows, self._pages, self._outputs, self._adapter = rows, pages, outputs, adapter
-        self._borrows = not pages
+        self._rows, self._outputs, self._adapter = rows, outputs, adapter
+        self._scratch = SequenceCache(self.scheduler.cache)
+        self._tables = tables or self._scratch
         # The next row and the next output: to plan, and to retire.
         self._planned = self._retired = (0, 0)
-        registry, count = command.session.registry, max(len(rows.tokens), len(outputs))
-        fits = registry.small_rows + count <= self.scheduler.budget * SMALL_SHARE
+        shared, count = command.session.shared, max(len(rows.tokens), len(outputs))
+        fits = shared.small_rows + count <= self.scheduler.budget * SMALL_SHARE
         self._small_rows = count if fits and 1 < count <= SMALL_ROWS else 0
-        registry.small_rows += self._small_rows
+        shared.small_rows += self._small_rows
 
     @property
-    def bulk(self) -> bool:
+    def prefilling(self) -> bool:
         row, output = self._planned
         return max(len(self._rows.tokens) - row, len(self._outputs) - output) > max(1, self._small_rows)
 
     def admit(self, headroom: int) -> Admission:
-        pool, count = self.scheduler.pool, -(-len(self._rows.tokens) // PAGE_SIZE)
-        if count > pool.total - pool.pinned:
+        cache, count = self.scheduler.cache, pages_for(len(self._rows.tokens))
+        if count > cache.total - cache.pinned:
             return Admission.NOT_YET
-        if count > pool.available:
+        if count > cache.available:
             return Admission.NEEDS_PAGES
-        self._pages.extend(pool.take() for _ in range(count))
+        self._scratch.grow(len(self._rows.tokens))
         return Admission.ADMITTED
 
-    def add_work(self, step: Step) -> Receiver | None:
+    def add_work(self, step: Step) -> OnRetire | None:
         start, first = self._planned
-        rows, draws, scheduler = step.rows_left, step.draws_left, self.scheduler
-        if (scheduler.waiting or scheduler.filling) and self in scheduler.steady:
-            # The scheduler keeps an eighth for new work, but it counts one row and one draw for each of us.
-            rows, draws = max(0, rows - scheduler.budget // 8), max(0, draws - scheduler.limits.draws // 8)
-        end = self._row_limit(step, start, rows)
-        last = self._output_limit(step, first, end, draws)
+        rows, draws = self.scheduler.room_for(self, step)
+        rows = min(rows, len(self._rows.tokens) - start)
+        end = start + step.fitting_rows(self._tables, self._rows.masks[start : start + rows], rows)
+        due = takewhile(lambda output: output.row < end, islice(self._outputs, first, None))
+        last = first + step.fitting_draws((output.spec for output in due), draws)
         outputs, resume = self._outputs[first:last], end
         if last < len(self._outputs) and self._outputs[last].row < end:
             # A row's state lasts one step, so a row with more outputs than fit is run again in the next.
@@ -142,11 +139,11 @@ class _PassJob(DeviceJob):
             output.add(step, state + output.row - start)
         self._planned = reached = resume, last
         if resume == len(self._rows.tokens):
-            self.final_step = step.number
+            self.final_step = step
 
-        def receive(outcome: Outcome) -> None:
+        def receive(step_output: StepOutput) -> None:
             for output in outputs:
-                output.take(outcome)
+                output.take(step_output)
             self._retired = reached
 
         return receive
@@ -156,42 +153,25 @@ class _PassJob(DeviceJob):
         self._planned = self._retired
 
     def close(self) -> None:
-        self.command.session.registry.small_rows -= self._small_rows
-        if self._borrows:
-            self.scheduler.pool.release(self._pages)
+        self.command.session.shared.small_rows -= self._small_rows
+        self._scratch.free()
         super().close()
 
-    def _row_limit(self, step: Step, start: int, rows: int) -> int:
-        """Pages and masks get half of the step's remaining words, and outputs the other half."""
-        end = min(len(self._rows.tokens), start + rows)
-        words = step.words_left // 2 - len(self._pages)
-        for row, mask in enumerate(self._rows.masks[start:end], start):
-            if (words := words - len(mask)) < 0:
-                return row
-        return end if words >= 0 else start
-
-    def _output_limit(self, step: Step, first: int, end_row: int, draws: int) -> int:
-        words = step.words_left // 2
-        for index in range(first, len(self._outputs)):
-            output = self._outputs[index]
-            draws, words = draws - output.draws, words - output.words
-            if output.row >= end_row or draws < 0 or words < 0:
-                return index
-        return len(self._outputs)
-
     def _add_rows(self, step: Step, start: int, end: int) -> int:
-        rows, plan = self._rows, step.plan
-        shift = len(plan.tokens) - start
-        state = step.add_pass(rows.tokens[start:end], rows.first_slot + start, self._pages, self._adapter)
-        for row, sample in rows.sampled.items():
-            if start <= row < end:
-                plan.tokens[shift + row] = sample.token
+        rows = self._rows
+        tokens = rows.tokens[start:end]
+        sampled = {row - start: sample for row, sample in rows.sampled.items() if start <= row < end}
+        for offset, sample in sampled.items():
+            tokens[offset] = sample.token or 0
+        state = step.add_pass(tokens, rows.first_slot + start, self._tables, self._adapter)
+        for offset, sample in sampled.items():
+            if sample.token is None:
+                step.await_token(state + offset, sample.draw)
         for row, source in rows.states.items():
             if start <= row < end:
-                plan.input_states[shift + row] = source
-        plan.positions.update(enumerate(rows.positions[start:end], shift + start))
-        for row, mask in enumerate(rows.masks[start:end], shift + start):
-            plan.masks[row] = len(plan.lists), len(mask)
-            plan.lists += mask
-            step.words_left -= len(mask)
+                step.set_input(state + row - start, source)
+        for each, position in enumerate(rows.positions[start:end], state):
+            step.set_position(each, position)
+        for each, mask in enumerate(rows.masks[start:end], state):
+            step.set_mask(each, mask)
         return state

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_executor.sessions.transaction import NotYet, bounded
 
 REMEMBERED = 4096

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenloom.internal.failures import bad_field
-from tokenloom.internal.field_checks import check_finite, check_ids, check_sampling
 from tokenloom.v1 import common_pb2, session_pb2
-from tokenloom_executor.link import Link
+from tokenloom_common.failures import bad_field
+from tokenloom_common.field_checks import check_finite, check_ids, check_sampling
 from tokenloom_executor.scheduling import sampling
-from tokenloom_executor.scheduling.plan import Distributions, Outcome
+from tokenloom_executor.scheduling.job import not_finite
+from tokenloom_executor.scheduling.plan import StepOutput
+from tokenloom_executor.scheduling.sampling import DrawSpec, TokenRange
 from tokenloom_executor.scheduling.step import Step
-from tokenloom_executor.sessions.command import not_finite
 from tokenloom_kernels.layout import MAX_TOP_LOGPROBS, NO_TOKEN
 
 DEFAULT_TOP_K = 32
@@ -23,9 +23,8 @@ _PENALTIES = {"repetition_penalty": (0, 1), "presence_penalty": (0,), "frequency
 
 
 class Output(ABC):
-    # What it takes of a step.
-    draws = 1
-    words = 0
+    # None if it needs no logits.
+    spec: DrawSpec | None = None
 
     def __init__(self, row: int, result: session_pb2.OutputResult) -> None:
         self.row = row
@@ -35,7 +34,7 @@ class Output(ABC):
     def add(self, step: Step, state: int) -> None: ...
 
     @abstractmethod
-    def take(self, outcome: Outcome) -> None: ...
+    def take(self, step_output: StepOutput) -> None: ...
 
 
 class Sample(Output):
@@ -45,7 +44,7 @@ class Sample(Output):
         result: session_pb2.OutputResult,
         request: common_pb2.Sampling,
         position: int,
-        link: Link,
+        token_range: TokenRange,
         vocab_size: int,
     ) -> None:
         super().__init__(row, result)
@@ -61,38 +60,36 @@ class Sample(Output):
         self._seed = request.seed if request.HasField("seed") else secrets.randbits(53)
         if request.temperature or not request.HasField("temperature"):
             settings.seed = self._seed
-        self._record = _record(settings.SerializeToString(), link.token_count, 0)
-        self._bias = sampling.bias_words(request.logit_bias, link.hello.missing_token_ids, link.token_count)
-        self._position, self.words = position, len(self._bias) // 4
-        # Until its step retires, this is the next plan's name for it.
-        self.token = 0
+        record = _record(settings.SerializeToString(), token_range.count, 0)
+        self.spec = DrawSpec(record, sampling.pack_bias(request.logit_bias, token_range))
+        self._position = position
+        # Its index among its step's draws, and then its token, once that step has retired.
+        self.draw = 0
+        self.token: int | None = None
 
     def add(self, step: Step, state: int) -> None:
-        index = step.add_draw(state, self._record, self._position)
-        self.token = ~index
-        if self._bias:
-            sampling.attach_bias(step.draws, index, self._bias)
-            step.words_left -= self.words
+        assert self.spec
+        self.draw, self.token = step.add_draw(state, self.spec, self._position), None
 
-    def take(self, outcome: Outcome) -> None:
-        index, sample = ~self.token, self.result.sample
-        if outcome.tokens[index] == NO_TOKEN:
+    def take(self, step_output: StepOutput) -> None:
+        sample = self.result.sample
+        if step_output.tokens[self.draw] == NO_TOKEN:
             raise not_finite()
-        sample.token_id = self.token = outcome.tokens[index]
-        sample.logprob, sample.seed = outcome.results["logprob"][index].item(), self._seed
-        # The queue keeps its last sample, and a part of a response would keep all of it.
-        del self.result, self._bias
+        sample.token_id = self.token = step_output.tokens[self.draw]
+        sample.logprob, sample.seed = step_output.results["logprob"][self.draw].item(), self._seed
+        # The queue keeps its last sample, and a part of a response would keep all of it alive.
+        del self.result, self.spec
 
 
 class Samples(NamedTuple):
-    """A queue's."""
+    """How many samples a queue has drawn, and the last of them."""
 
     drawn: int
     last: Sample | None
 
 
-def top_k_of(request: session_pb2.DistributionSpec, link: Link) -> int:
-    return min(request.top_k if request.HasField("top_k") else DEFAULT_TOP_K, link.token_count)
+def top_k_of(request: session_pb2.DistributionSpec, token_range: TokenRange) -> int:
+    return min(request.top_k if request.HasField("top_k") else DEFAULT_TOP_K, token_range.count)
 
 
 class Distribution(Output):
@@ -101,7 +98,7 @@ class Distribution(Output):
         row: int,
         result: session_pb2.OutputResult,
         request: session_pb2.DistributionSpec,
-        link: Link,
+        token_range: TokenRange,
         vocab_size: int,
     ) -> None:
         super().__init__(row, result)
@@ -112,47 +109,42 @@ class Distribution(Output):
             raise bad_field(f"{field}.temperature", f"must be above 0, not {temperature:g}")
         self._ids = request.token_ids[:]
         check_ids(self._ids, vocab_size, f"{field}.token_ids")
-        self._temperature, self._token_count = temperature, link.token_count
-        self._top_k = top_k_of(request, link)
-        # The sampler gives the usual kind, from logits that it computes along with everyone else's.
+        self._temperature, self._token_count = temperature, token_range.count
+        self._top_k = top_k_of(request, token_range)
+        # The sampler can give the usual kind, and shares one product for the logits with every other draw.
         self._by_sampler = temperature == 1 and self._top_k <= MAX_TOP_LOGPROBS and not self._ids
+        self.spec = DrawSpec(_record(_GREEDY, token_range.count, self._top_k if self._by_sampler else 0))
 
     def add(self, step: Step, state: int) -> None:
-        if self._by_sampler:
-            self._index = step.add_draw(state, _record(_GREEDY, self._token_count, self._top_k), 0)
-            return
-        reads = step.plan.reads
-        read = reads[-1] if reads else None
-        if not isinstance(read, Distributions):
-            reads.append(read := Distributions())
-        self._index, self._start = len(reads) - 1, read.words
-        read.add(state, self._temperature, self._token_count, self._top_k, self._ids)
-        step.draws_left -= 1
+        if self._by_sampler and self.spec:
+            self._index = step.add_draw(state, self.spec, 0)
+        else:
+            settings = self._temperature, self._token_count, self._top_k, self._ids
+            self._index, self._place = step.add_distribution(state, *settings)
 
-    def take(self, outcome: Outcome) -> None:
+    def take(self, step_output: StepOutput) -> None:
         top_k = self._top_k
         if self._by_sampler:
-            result = outcome.results[self._index]
+            result = step_output.results[self._index]
             if result["token"] == NO_TOKEN:
                 raise not_finite()
             best, logprobs = result["top_ids"][:top_k], result["top_logprobs"][:top_k]
         else:
-            words = outcome.reads[self._index][self._start :][: 2 * top_k + len(self._ids)]
-            best, logprobs = words[:top_k], words[top_k:].view(np.float32)
+            read = step_output.reads[self._index][self._place]
+            best, logprobs = read[:top_k], read[top_k:].view(np.float32)
             if np.isnan(logprobs).any():
                 raise not_finite()
         self.result.distribution.token_ids.extend([*best.tolist(), *self._ids])
         self.result.distribution.logprobs.extend(logprobs.tolist())
 
 
-class Stored(Output):
-    draws = 0
+class StoredState(Output):
     target: int
 
     def add(self, step: Step, state: int) -> None:
-        step.plan.saves[self.target] = state
+        step.save_state(self.target, state)
 
-    def take(self, outcome: Outcome) -> None:
+    def take(self, step_output: StepOutput) -> None:
         pass
 
 

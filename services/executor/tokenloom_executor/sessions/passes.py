@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom.internal.field_checks import check_ids
 from tokenloom.v1 import session_pb2
+from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.field_checks import check_ids
+from tokenloom_executor.cache.resources import Resource
 from tokenloom_executor.scheduling.plan import Limits
-from tokenloom_executor.sessions.cells import Cell
 from tokenloom_executor.sessions.command import Command
 from tokenloom_executor.sessions.outputs import Sample
 from tokenloom_executor.sessions.transaction import MAX_HANDLES, bounded, require_distinct, unwritten
@@ -20,8 +20,8 @@ _FULL = (1 << PAGE_SIZE) - 1
 
 
 @dataclass(slots=True)
-class Rows:
-    # 0 where one of the next two gives the input, by row.
+class PassRows:
+    # A row's token is 0 if `states` or `sampled` gives its input.
     tokens: list[int] = field(default_factory=list)
     states: dict[int, int] = field(default_factory=dict)
     sampled: dict[int, Sample] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Rows:
     masks: "list[array[int]]" = field(default_factory=list)
 
 
-def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> Rows:
+def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> PassRows:
     rows = _read_inputs(command, request, limits)
     count, last = len(rows.tokens), request.last_page_len
     pages = len(bounded(request.kv_pages, MAX_HANDLES, "forward.kv_pages"))
@@ -45,9 +45,7 @@ def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits
 
     for name, entries in (("forward.positions", request.positions), ("forward.mask", request.mask)):
         if len(entries) not in (0, count):
-            raise bad_field(
-                name, f"must be empty or have {count} entries, one for each row, not {len(entries)}"
-            )
+            raise bad_field(name, f"must be empty or have {count} entries, one a row, not {len(entries)}")
     rows.first_slot, rows.positions, length = end - count, request.positions[:], limits.context_length
     if (highest := max(rows.positions, default=0)) >= length:
         raise bad_field("forward.positions", f"must be below the context length, {length}, not {highest}")
@@ -56,51 +54,43 @@ def read_rows(command: Command, request: session_pb2.ForwardPass, limits: Limits
         raise RequestError("CONTEXT_OVERFLOW", message, limit=length, field="forward.kv_pages")
     if (runs := sum(len(mask.runs) for mask in request.mask)) > MAX_RUNS:
         raise bad_field("forward.mask", f"must have at most {MAX_RUNS} runs in all, not {runs}")
-    rows.masks = [
-        _read_mask(mask.runs[:], row, rows.first_slot + row) for row, mask in enumerate(request.mask)
-    ]
-    if pages + max(map(len, rows.masks), default=0) > limits.words // 2:
-        raise bad_field(
-            "forward.mask", f"and kv_pages must have at most {limits.words // 2} entries for a row"
-        )
+    rows.masks = [_read_mask(mask.runs[:], row, end - count + row) for row, mask in enumerate(request.mask)]
+    if pages * limits.layout.groups + max(map(len, rows.masks), default=0) > (most := limits.list_space // 2):
+        raise bad_field("forward.mask", f"and kv_pages must have at most {most} entries for a row")
     return rows
 
 
-def claim_pages(command: Command, handles: list[int], first_slot: int, last_page_len: int) -> list[Cell]:
+def claim_pages(command: Command, handles: list[int], first_slot: int, last_page_len: int) -> list[Resource]:
     table, changes = command.session.pages, command.changes
-    cells = changes.find(table, handles, "forward.kv_pages")
+    resources = changes.find(table, handles, "forward.kv_pages")
     require_distinct(handles, "forward.kv_pages")
     first, offset = divmod(first_slot, PAGE_SIZE)
-    gap = next((page for page in range(first) if cells[page].written != _FULL), first)
-    if (slot := gap * PAGE_SIZE + cells[gap].leading_slots) < first_slot:
+    gap = next((page for page in range(first) if resources[page].written != _FULL), first)
+    if (slot := gap * PAGE_SIZE + resources[gap].leading_slots) < first_slot:
         raise unwritten("forward.kv_pages", f"slot {slot}, in page {handles[gap]}")
-    for page in range(first, len(cells)):
+    for page in range(first, len(resources)):
         # Whatever the last page held past the rows is rolled back.
         rest = _FULL >> offset << offset if page == first else _FULL
-        filled = rest & (1 << last_page_len) - 1 if page == len(cells) - 1 else rest
-        cells[page] = changes.write(table, handles[page], filled, rest)
-    changes.use(cells)
-    return cells
+        filled = rest & (1 << last_page_len) - 1 if page == len(resources) - 1 else rest
+        resources[page] = changes.write(table, handles[page], filled, rest)
+    changes.use(resources)
+    return resources
 
 
-def _read_inputs(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> Rows:
-    rows, handles = Rows(), {}
+def _read_inputs(command: Command, request: session_pb2.ForwardPass, limits: Limits) -> PassRows:
+    rows, handles = PassRows(), {}
     tokens = rows.tokens
     for entry in bounded(request.inputs, limits.rows, "forward.inputs"):
         kind = entry.WhichOneof("kind")
         if len(tokens) + (len(entry.tokens.ids) if kind == "tokens" else 1) > limits.rows:
-            raise bad_field(
-                "forward.inputs", f"must have at most {limits.rows} rows, the model's max_batch_tokens"
-            )
+            raise bad_field("forward.inputs", f"must have at most {limits.rows} rows (max_batch_tokens)")
         if kind == "tokens":
             tokens += entry.tokens.ids
             continue
         if kind == "embedding":
             handles[len(tokens)] = entry.embedding
         elif not entry.last_sampled:
-            raise bad_field(
-                "forward.inputs", "must each be tokens, an embedding, or last_sampled set to true"
-            )
+            raise bad_field("forward.inputs", "must each be tokens, an embedding, or a true last_sampled")
         elif (sample := command.queue.samples.last) is None:
             message = f"forward.inputs has last_sampled, but queue {command.queue.number} has sampled nothing"
             raise RequestError("UNWRITTEN", message, field="forward.inputs")
@@ -111,16 +101,14 @@ def _read_inputs(command: Command, request: session_pb2.ForwardPass, limits: Lim
         raise bad_field("forward.inputs", "must have at least one row")
     check_ids(tokens, limits.vocab_size, "forward.inputs")
     if handles:
-        cells = written_embeddings(command, list(handles.values()), "forward.inputs")
-        rows.states = {row: cell.index for row, cell in zip(handles, cells, strict=True)}
+        states = written_embeddings(command, list(handles.values()), "forward.inputs")
+        rows.states = dict(zip(handles, states, strict=True))
     return rows
 
 
 def _read_mask(runs: Sequence[int], row: int, slot: int) -> "array[int]":
     if (total := sum(runs)) != slot + 1:
-        raise bad_field(
-            "forward.mask", f"of row {row} must cover {slot + 1} slots, up to its own, not {total}"
-        )
+        raise bad_field("forward.mask", f"of row {row} must cover {slot + 1} slots to its own, not {total}")
     if not any(runs[::2]):
         raise bad_field("forward.mask", f"of row {row} attends to nothing")
     if 0 not in runs[1:]:

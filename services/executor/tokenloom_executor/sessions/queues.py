@@ -1,51 +1,56 @@
 """A session's requests in order: started ahead of their turn, answered in it, and taken back on a failure."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from tokenloom.internal.failures import RequestError
-from tokenloom_executor.sessions import forward, resources, transfers
-from tokenloom_executor.sessions.command import Command, DeviceJob, internal_error
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.sessions import forward, handles, transfers
+from tokenloom_executor.sessions.command import Command, CommandJob, internal_error
 from tokenloom_executor.sessions.outputs import Samples
+from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.transaction import Locked, NotYet
-
-if TYPE_CHECKING:
-    from tokenloom_executor.sessions.session import Session
 
 # Each checks its request, and makes its changes or starts a job that will.
 _HANDLERS = {
-    "start": resources.start,
-    "allocate": resources.allocate,
-    "free": resources.free,
-    "fork": resources.fork,
-    "export_snapshot": resources.export_snapshot,
-    "import_snapshot": resources.import_snapshot,
-    "drop_snapshot": resources.drop_snapshot,
+    "start": handles.start,
+    "allocate": handles.allocate,
+    "free": handles.free,
+    "fork": handles.fork,
+    "export_snapshot": handles.export_snapshot,
+    "import_snapshot": handles.import_snapshot,
+    "drop_snapshot": handles.drop_snapshot,
     "copy_slots": transfers.copy_slots,
     "write_embeddings": transfers.write_embeddings,
     "read_embeddings": transfers.read_embeddings,
     "forward": forward.forward,
 }
-# Other sessions see what these do, so it can't be taken back.
+# Other sessions see what these do, so they can't be taken back and never start ahead of their turn.
 _IRREVOCABLE = ("export_snapshot", "drop_snapshot")
 
 
-class Queue:
-    def __init__(self, session: "Session", number: int) -> None:
-        self.session = session
+class QueueOwner(Protocol):
+    def respond(self, command: Command, error: RequestError | None) -> None: ...
+
+    def wake(self, queue: "CommandQueue") -> None:
+        """The queue has a request to start."""
+
+
+class CommandQueue:
+    def __init__(self, owner: QueueOwner, session: SessionState, number: int) -> None:
+        self._owner, self.session = owner, session
         self.number = number
         self.waiting: deque[Command] = deque()
         self.started: list[Command] = []
         self.samples = Samples(0, None)
         # The id of the request that failed.
         self.halted_by: int | None = None
-        self._last_job: DeviceJob | None = None
+        self._last_job: CommandJob | None = None
 
     def advance(self, ahead: bool) -> bool:
         """Starts the next request if it can, with `ahead` even before the last is answered. Raises Locked."""
         last, command = self._last_job, self.waiting[0]
         kind = command.message.WhichOneof("command")
-        if self.started and not (ahead and last and last.final_step is not None and kind not in _IRREVOCABLE):
+        if self.started and not (ahead and last and last.final_step and kind not in _IRREVOCABLE):
             return False
         command.samples, command.changes.ahead = self.samples, bool(self.started)
         try:
@@ -55,7 +60,7 @@ class Queue:
             command.changes.release()
             if isinstance(error, Locked):
                 raise
-            # With requests ahead of it, the verdict waits: they may yet fail, or give pages back.
+            # It isn't refused while requests are ahead of it, since they may yet fail or give pages back.
             if self.started or isinstance(error, NotYet):
                 return False
             self.waiting.popleft().release()
@@ -73,7 +78,7 @@ class Queue:
             command.changes.commit()
             if job is None:
                 command.release()
-            self.session.respond(command, None)
+            self._owner.respond(command, None)
         if not self.started:
             self._last_job = None
 
@@ -84,7 +89,7 @@ class Queue:
         # They wait again instead of failing here, since one of them may resume the queue.
         self.waiting.extendleft(Command(self, each.message) for each in reversed(later))
         if later:
-            self.session.wake(self)
+            self._owner.wake(self)
 
     def take_back(self) -> list[Command]:
         """Undoes and returns all that has started."""
@@ -94,7 +99,7 @@ class Queue:
             if command.job is None:
                 command.release()
             else:
-                self.session.scheduler.remove(command.job)
+                self.session.shared.scheduler.remove(command.job)
         return commands
 
     def _start(self, command: Command, kind: str | None) -> None:
@@ -115,7 +120,7 @@ class Queue:
     def _refuse(self, command: Command, error: RequestError) -> None:
         if self.halted_by is None:
             self.halted_by = command.message.id
-        self.session.respond(command, error)
+        self._owner.respond(command, error)
 
     def _halted(self) -> RequestError:
         message = f"queue {self.number} is halted, since request {self.halted_by} failed: send resume_queue"

@@ -1,55 +1,48 @@
 """One client's stream."""
 
 import time
-from typing import TYPE_CHECKING
 
 import structlog
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom.internal.field_checks import check_enum
 from tokenloom.v1 import common_pb2, session_pb2
-from tokenloom_executor.link import Link
+from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.field_checks import check_enum
+from tokenloom_executor.jobs.results import Results
 from tokenloom_executor.sessions.command import Command
-from tokenloom_executor.sessions.history import History
-from tokenloom_executor.sessions.queues import Queue
-from tokenloom_executor.sessions.transaction import Locked, Table
-
-if TYPE_CHECKING:
-    from tokenloom_executor.sessions.registry import Sessions
+from tokenloom_executor.sessions.queues import CommandQueue
+from tokenloom_executor.sessions.state import SessionState
+from tokenloom_executor.sessions.transaction import Locked
 
 MAX_QUEUES = 1 << 14
-# A response above this ends its message, which many of them together could make too large.
-_LARGE_BYTES = 1 << 16
-# Checking takes time in step with a request's size. After this much, the engine gets to run a step.
+# Checking a request takes time in proportion to its size. After this much, the engine gets to run a step.
 _BYTES_A_TURN = 1 << 16
 
 log = structlog.get_logger()
 
 
-class Session:
-    def __init__(self, registry: "Sessions", link: Link, message: executor_pb2.NewSession) -> None:
-        self.registry = registry
-        self.scheduler = registry.engine.scheduler
-        self.link = link
-        self.id, self.name, self.tenant = message.id, message.name, message.tenant
-        self.pages, self.embeddings = Table(registry.pages), Table(registry.embeddings)
-        self.history = History()
+class SessionLists:
+    """An executor's open sessions, and those of them that have a request to start."""
+
+    def __init__(self) -> None:
+        self.open: dict[ServedSession, None] = {}
+        self.pending: dict[ServedSession, None] = {}
+
+
+class ServedSession:
+    def __init__(self, work_id: int, state: SessionState, results: Results, registry: SessionLists) -> None:
+        self.id, self.state, self.history = work_id, state, state.history
+        self._results, self._registry = results, registry
+        registry.open[self] = None
         self.unanswered = 0
         self.last_active = time.monotonic()
-        self._queues: dict[int, Queue] = {}
+        self._queues: dict[int, CommandQueue] = {}
         # Queues with a request to start, the one that has waited longest first.
-        self.pending: dict[Queue, None] = {}
-
-    def table(self, kind: session_pb2.ResourceKind, field: str) -> Table:
-        if kind == session_pb2.RESOURCE_KIND_KV_PAGE:
-            return self.pages
-        if kind == session_pb2.RESOURCE_KIND_EMBEDDING:
-            return self.embeddings
-        raise bad_field(field, f"must be RESOURCE_KIND_KV_PAGE or RESOURCE_KIND_EMBEDDING, not {kind}")
+        self.pending: dict[CommandQueue, None] = {}
 
     def receive(self, message: session_pb2.OpenRequest) -> None:
-        queue = self._queues.get(message.queue) or Queue(self, message.queue)
+        if self not in self._registry.open:
+            return
+        queue = self._queues.get(message.queue) or CommandQueue(self, self.state, message.queue)
         command = Command(queue, message)
         command.named = message.id > self.history.last_id
         try:
@@ -64,8 +57,8 @@ class Session:
         queue.waiting.append(command)
         self.wake(queue)
 
-    def wake(self, queue: Queue) -> None:
-        self.pending[queue] = self.registry.pending[self] = None
+    def wake(self, queue: CommandQueue) -> None:
+        self.pending[queue] = self._registry.pending[self] = None
 
     def advance(self) -> None:
         """Starts all that can start, or a turn's worth of it."""
@@ -89,7 +82,7 @@ class Session:
                     if queue.waiting:
                         self.pending[queue] = None
         if room <= 0:
-            self.registry.engine.post(lambda: None)
+            self.state.shared.engine.post(lambda: None)
 
     def respond(self, command: Command, error: RequestError | None) -> None:
         response = command.response
@@ -99,29 +92,26 @@ class Session:
             self.history.close(response.id, error is None)
         self.unanswered -= 1
         self.last_active = time.monotonic()
-        self.link.news.session_responses.add(session_id=self.id, response=response)
-        if response.ByteSize() > _LARGE_BYTES:
-            self.link.flush()
+        self._results.session_responses.append((self.id, response))
 
     def end(self, error: RequestError) -> None:
-        self.report(self.link.news, error.to_failure())
+        self._results.ended[self.id] = error
         self.abort(error.reason)
 
     def abort(self, reason: str = "") -> None:
-        del self.link.work[self.id]
-        self.registry.forget(self)
+        if self not in self._registry.open:
+            return
+        del self._registry.open[self]
+        self._registry.pending.pop(self, None)
         for queue in self._queues.values():
             queue.take_back()
             while queue.waiting:
                 queue.waiting.pop().release()
-        for table in (self.pages, self.embeddings):
-            while table.cells:
-                table.cells.popitem()[1].disown()
+        for table in (self.state.pages, self.state.embeddings):
+            while table.resources:
+                table.resources.popitem()[1].disown()
         self._queues, self.pending = {}, {}
-        log.info("session ended", session=self.name, **({"reason": reason} if reason else {}))
-
-    def report(self, news: executor_pb2.Step, failure: common_pb2.Failure) -> None:
-        news.session_ends.add(session_id=self.id, failure=failure)
+        log.info("session ended", session=self.state.name, **({"reason": reason} if reason else {}))
 
     def _check(self, command: Command) -> None:
         """What depends on the order of arrival, and the fields that all requests have."""

@@ -1,14 +1,14 @@
-"""Named cells that outlive their session."""
+"""Named resources that outlive their session."""
 
 import time
 from dataclasses import dataclass
 
-from grpc import StatusCode
+from google.rpc import code_pb2
 
-from tokenloom.internal.failures import RequestError, bad_field
-from tokenloom.internal.field_checks import check_at_most, check_name
 from tokenloom.v1 import session_pb2
-from tokenloom_executor.sessions.cells import Cell
+from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.field_checks import check_at_most, check_name
+from tokenloom_executor.cache.resources import Resource
 
 DEFAULT_SECONDS = 600
 # Snapshots may all share one page, so the quota alone doesn't bound their number.
@@ -18,7 +18,7 @@ MAX_FOR_A_TENANT = 1024
 @dataclass(frozen=True)
 class Snapshot:
     description: session_pb2.Snapshot
-    cells: list[Cell]
+    resources: list[Resource]
     expires: float
 
 
@@ -36,32 +36,32 @@ class Snapshots:
             )
         return snapshot
 
-    def add(self, tenant: str, request: session_pb2.ExportSnapshot, cells: list[Cell]) -> Snapshot:
+    def add(self, tenant: str, request: session_pb2.ExportSnapshot, resources: list[Resource]) -> Snapshot:
         name, kind = request.name, request.resources.kind
         check_name(name, "export_snapshot.name")
         if not name:
             raise bad_field("export_snapshot.name", "must not be empty")
-        if not cells:
+        if not resources:
             raise bad_field("export_snapshot.resources.handles", "must not be empty")
         check_at_most(request.ttl_seconds, self._max_seconds, "export_snapshot.ttl_seconds")
         if (tenant, name) in self.held:
-            raise RequestError("SNAPSHOT", f"there already is a snapshot {name!r}", StatusCode.ALREADY_EXISTS)
+            raise RequestError("SNAPSHOT", f"there already is a snapshot {name!r}", code_pb2.ALREADY_EXISTS)
         if sum(owner == tenant for owner, _ in self.held) >= MAX_FOR_A_TENANT:
             message = f"a tenant can have at most {MAX_FOR_A_TENANT} snapshots"
             raise RequestError("OVERLOADED", message, limit=MAX_FOR_A_TENANT)
 
-        description = session_pb2.Snapshot(name=name, kind=kind, count=len(cells))
+        description = session_pb2.Snapshot(name=name, kind=kind, count=len(resources))
         if kind == session_pb2.RESOURCE_KIND_KV_PAGE:
-            description.last_page_len = cells[-1].leading_slots
+            description.last_page_len = resources[-1].leading_slots
         seconds = request.ttl_seconds or min(DEFAULT_SECONDS, self._max_seconds)
-        snapshot = self.held[tenant, name] = Snapshot(description, cells, time.monotonic() + seconds)
-        for cell in cells:
-            cell.own()
+        snapshot = self.held[tenant, name] = Snapshot(description, resources, time.monotonic() + seconds)
+        for resource in resources:
+            resource.own()
         return snapshot
 
     def drop(self, tenant: str, name: str) -> None:
-        for cell in self.held.pop((tenant, name)).cells:
-            cell.disown()
+        for resource in self.held.pop((tenant, name)).resources:
+            resource.disown()
 
     def expire(self, now: float) -> None:
         for key in [key for key, snapshot in self.held.items() if snapshot.expires <= now]:

@@ -5,11 +5,12 @@ from abc import ABC, abstractmethod
 
 import structlog
 
+from tokenloom_executor.cache.manager import CacheManager, SequenceCache
 from tokenloom_executor.running.interface import Runner
-from tokenloom_executor.scheduling.sampling import attach_bias, with_logprob
+from tokenloom_executor.scheduling.sampling import DrawSpec, with_logprob
 from tokenloom_executor.scheduling.scheduler import Scheduler
 from tokenloom_executor.scheduling.step import Step
-from tokenloom_executor.speculation.generation import SpeculativeGeneration
+from tokenloom_executor.speculation.generation import SpeculativeJob
 from tokenloom_kernels.layout import NO_TOKEN
 
 # After a token that the draft model is less sure of, another would rarely be worth its step.
@@ -20,41 +21,39 @@ log = structlog.get_logger()
 
 class Drafter(ABC):
     @abstractmethod
-    def hopeful(self, job: SpeculativeGeneration) -> bool:
+    def may_draft(self, job: SpeculativeJob) -> bool:
         """Whether it is likely to have a draft for the job, judging by the tokens known so far."""
 
     @abstractmethod
-    def draft(self, counts: dict[SpeculativeGeneration, int]) -> None:
+    def draft(self, counts: dict[SpeculativeJob, int]) -> None:
         """Sets each settled job's `drafts`, to at most its count. The job has pages for that many."""
 
 
 class NgramDrafter(Drafter):
-    def hopeful(self, job: SpeculativeGeneration) -> bool:
+    def may_draft(self, job: SpeculativeJob) -> bool:
         job.ngrams.update(job.tokens)
         return job.ngrams.matched > 0
 
-    def draft(self, counts: dict[SpeculativeGeneration, int]) -> None:
+    def draft(self, counts: dict[SpeculativeJob, int]) -> None:
         for job, count in counts.items():
             job.drafts = job.ngrams.draft(job.tokens, count)
 
 
 class ModelDrafter(Drafter):
-    """A smaller model with a KV pool of as many pages, so that a job's page list serves both.
-
-    It fills its own slots from the start of each job. A page that jobs share gets the same values from each.
-    """
+    """A smaller model, with a cache of its own. It runs each job from the start, and uses no prefix cache."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._runner = runner
+        self._cache = CacheManager(runner.limits.layout, runner.limits.pages)
 
-    def hopeful(self, job: SpeculativeGeneration) -> bool:
+    def may_draft(self, job: SpeculativeJob) -> bool:
         limits = self._runner.limits
-        return job.link.token_count <= limits.vocab_size and len(job.tokens) < limits.context_length
+        return job.request.token_range.count <= limits.vocab_size and len(job.tokens) < limits.context_length
 
-    def draft(self, counts: dict[SpeculativeGeneration, int]) -> None:
+    def draft(self, counts: dict[SpeculativeJob, int]) -> None:
         for job in counts:
-            job.drafts, job.draft_slots = [], min(job.draft_slots, job.written)
+            job.drafts, job.draft_slots = [], min(job.draft_slots, job.computed)
         try:
             jobs = list(counts)
             while jobs:
@@ -63,36 +62,41 @@ class ModelDrafter(Drafter):
             self._runner.recover(error)
             log.warning("the draft model failed", error=type(error).__name__)
             for job in counts:
-                job.drafts, job.draft_slots = [], 0
+                job.drop_drafts()
                 job.note_round(accepted=0)
 
-    def _extend(self, jobs: list[SpeculativeGeneration]) -> list[SpeculativeGeneration]:
+    def _extend(self, jobs: list[SpeculativeJob]) -> list[SpeculativeJob]:
         """Drafts one more token for each job that has caught up, and returns those worth going on with."""
         limits = self._runner.limits
         # Catching up is prefill, which others who decode must wait for.
         rows_allowed = min(limits.rows, self._scheduler.prefill_rows + 2 * len(jobs))
-        step, drawing = Step(0, limits, rows_allowed), []
+        step, drawing = Step(limits, rows_allowed), []
         for job in jobs:
             start, known = job.draft_slots, len(job.tokens)
-            wanted = [*job.tokens[start : start + step.rows_left], *job.drafts[max(0, start - known) :]]
-            rows = wanted[: min(step.rows_left, limits.context_length - start)]
-            bias_words = len(job.rules.bias) // 4
-            if not rows or not step.draws_left or step.words_left < len(job.pages) + bias_words:
+            cache = job.draft_cache = job.draft_cache or SequenceCache(self._cache)
+            # No rejected draft can take it back before this slot, so windows may move up to it.
+            cache.commit(job.tokens, job.prompt_length, min(start, job.computed))
+            rows = [*job.tokens[start : start + step.rows_left], *job.drafts[max(0, start - known) :]]
+            end = cache.grow(min(start + min(len(rows), step.rows_left), limits.context_length))
+            # The same key as the real draw, so that two close distributions pick the same token.
+            spec = DrawSpec(with_logprob(job.spec.record), job.spec.bias)
+            if end == start and not cache.can_grow:
+                # Jobs that share a prefix each hold a copy here, so this pool can fill before the main one.
+                job.note_round(accepted=0)
+            if end == start or step.room_for_draws(cache, spec) < 1:
                 continue
             # A prompt may hold spare ids of the main model that this one lacks.
-            state = step.add_pass([token % limits.vocab_size for token in rows], start, job.pages, 0)
-            job.draft_slots = end = start + len(rows)
+            tokens = [token % limits.vocab_size for token in rows[: end - start]]
+            state = step.add_pass(tokens, start, cache, 0)
+            job.draft_slots = end
             if end == known + len(job.drafts):
-                # The same key as the real draw, so that two close distributions pick the same token.
-                draw = step.add_draw(state + len(rows) - 1, with_logprob(job.record), end - job.prompt_length)
-                attach_bias(step.draws, draw, job.rules.bias)
-                step.words_left -= bias_words
+                step.add_draw(state + end - start - 1, spec, end - job.prompt_length)
                 drawing.append(job)
         self._runner.submit(step.plan)
         self._runner.sample(step.draws)
-        outcome = self._runner.collect()
+        output = self._runner.collect()
         sure = []
-        for job, token, logprob in zip(drawing, outcome.tokens, outcome.results["logprob"], strict=True):
+        for job, token, logprob in zip(drawing, output.tokens, output.results["logprob"], strict=True):
             if token != NO_TOKEN:
                 job.drafts.append(token)
                 if logprob > MIN_LOGPROB:

@@ -1,11 +1,9 @@
 """Decides before each step who drafts, and how much."""
 
-from itertools import islice
-
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.scheduling.scheduler import Scheduler
 from tokenloom_executor.speculation.drafters import ModelDrafter, NgramDrafter
-from tokenloom_executor.speculation.generation import SpeculativeGeneration
+from tokenloom_executor.speculation.generation import SpeculativeJob
 
 # Up to about this many rows a step is bound by reading the weights, so rows that miss cost little.
 CHEAP_ROWS_ON_CPU = 8
@@ -13,28 +11,25 @@ CHEAP_ROWS_ON_CUDA = 128
 
 
 class Speculator:
-    """One of the engine's chores."""
-
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._drafter = ModelDrafter(runner.draft, scheduler) if runner.draft else NgramDrafter()
         self._cheap_rows = CHEAP_ROWS_ON_CUDA if runner.overlaps else CHEAP_ROWS_ON_CPU
 
-    def __call__(self) -> None:
-        scheduler = self._scheduler
-        cheap_rows = min(self._cheap_rows, scheduler.budget)
-        decoding = list(islice((job for job in scheduler.steady if not job.paused), cheap_rows))
+    def __call__(self) -> bool:
+        """Drafts for the next step. False if that step should wait for the one in flight."""
+        cheap_rows = min(self._cheap_rows, self._scheduler.budget)
+        decoding = self._scheduler.ready_to_decode(cheap_rows)
         spare = cheap_rows - len(decoding)
         jobs = [
             job
             for job in (decoding if spare else ())
-            if isinstance(job, SpeculativeGeneration) and job.rested and self._drafter.hopeful(job)
+            if isinstance(job, SpeculativeJob) and not job.backing_off and self._drafter.may_draft(job)
         ]
-        # A draft follows from the newest token, so it is worth more than planning ahead of that token.
-        scheduler.plans_ahead = all(job.settled for job in jobs)
-        if scheduler.in_flight and not scheduler.plans_ahead:
-            return
+        # A draft follows from the newest token, and is worth more than planning ahead of that token.
+        if self._scheduler.in_flight and not all(job.settled for job in jobs):
+            return False
         jobs = [job for job in jobs if job.settled][:spare]
-        counts = {job: count for job in jobs if (count := job.reserve(spare // len(jobs)))}
-        if counts:
+        if counts := {job: count for job in jobs if (count := job.reserve(spare // len(jobs)))}:
             self._drafter.draft(counts)
+        return True

@@ -4,9 +4,9 @@ import asyncio
 import socket
 from dataclasses import dataclass
 
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.startup import StartupError
-from tokenloom.internal.transport import join_address
+from tokenloom_common.failures import StartupError
+from tokenloom_common.ports import join_address
+from tokenloom_common.settings import FrontendSettings
 
 
 @dataclass(frozen=True)

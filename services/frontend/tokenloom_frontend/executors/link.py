@@ -11,8 +11,9 @@ from typing import Any
 import grpc
 import structlog
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.transport import MAX_MESSAGE_BYTES, PROTOCOL_VERSION
+from tokenloom_common import executor_pb2
+from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
+from tokenloom_common.transport import PROTOCOL_VERSION, protocol_mismatch
 from tokenloom_frontend.executors.receiver import Receiver, deliver
 
 _METHOD = "/tokenloom.executor.v1.ExecutorService/Link"
@@ -24,7 +25,7 @@ _BATCH_BYTES = 1 << 20
 log = structlog.get_logger()
 
 
-class Link:
+class ExecutorLink:
     def __init__(
         self, channel: grpc.aio.Channel, address: str, hello: bytes, on_change: Callable[[], None]
     ) -> None:
@@ -49,7 +50,7 @@ class Link:
         return self.welcome is not None and not self.draining
 
     def attach(self, receiver: Receiver) -> int:
-        """Returns a new id, whose news go to the receiver."""
+        """Returns a new id, whose results go to the receiver."""
         number = next(self._ids)
         self.receivers[number] = receiver
         return number
@@ -95,7 +96,7 @@ class Link:
                 elif (version := response.welcome.protocol_version) == PROTOCOL_VERSION:
                     self.welcome, self.refusal = response.welcome, ""
                 else:
-                    self.refusal = f"it speaks protocol {version}, and this frontend {PROTOCOL_VERSION}"
+                    self.refusal = protocol_mismatch(PROTOCOL_VERSION, version)
                     return self.refusal
                 self._on_change()
             return "the executor closed the stream"

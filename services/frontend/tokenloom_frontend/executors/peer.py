@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from tokenloom.executor.v1 import executor_pb2, executor_pb2_grpc
-from tokenloom.internal.failures import RequestError
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.tls import executor_credentials
-from tokenloom.internal.transport import PROTOCOL_VERSION, keepalive_options
-from tokenloom_frontend.executors.link import Link
-from tokenloom_frontend.text.interface import TextModel
+from tokenloom_common import executor_pb2, executor_pb2_grpc
+from tokenloom_common.failures import RequestError
+from tokenloom_common.settings import FrontendSettings
+from tokenloom_common.statuses import from_status
+from tokenloom_common.tls import executor_credentials
+from tokenloom_common.transport import PROTOCOL_VERSION, keepalive_options
+from tokenloom_frontend.executors.link import ExecutorLink
+from tokenloom_frontend.text.model import TextModel
 
-_STATS_SECONDS = 8.0
+_QUERY_SECONDS = 8.0
 
 
 class Dialer:
@@ -26,7 +27,6 @@ class Dialer:
             config_digest=text.config_digest,
             token_count=len(text.pieces),
             missing_token_ids=text.missing_ids,
-            eos_token_ids=text.eos_ids,
         )
         self.bulk_hello = executor_pb2.LinkRequest(hello=hello).SerializeToString()
         hello.token_pieces.extend(text.pieces)
@@ -58,11 +58,11 @@ class Peer:
         self.address = address
         # False once its name no longer leads to it. It then only finishes the work that it has.
         self.listed = True
-        # For stats and orders. Closing the channel would cancel the tasks that wait for them.
+        # Unary calls in flight. Closing the channel would cancel the tasks that wait for them.
         self.open_calls = 0
         self._channels = [dialer.dial(address, name) for _ in range(2)]
-        self.tokens = Link(self._channels[0], address, dialer.tokens_hello, on_change)
-        self.bulk = Link(self._channels[1], address, dialer.bulk_hello, on_change)
+        self.tokens = ExecutorLink(self._channels[0], address, dialer.tokens_hello, on_change)
+        self.bulk = ExecutorLink(self._channels[1], address, dialer.bulk_hello, on_change)
         self._stub = executor_pb2_grpc.ExecutorServiceStub(self._channels[1])
 
     @property
@@ -91,9 +91,16 @@ class Peer:
         answer = executor_pb2.GetStatsResponse()
         if self.bulk.welcome is not None:
             with self._calling(), contextlib.suppress(grpc.RpcError):
-                answer = await self._stub.GetStats(executor_pb2.GetStatsRequest(), timeout=_STATS_SECONDS)
+                answer = await self._stub.GetStats(executor_pb2.GetStatsRequest(), timeout=_QUERY_SECONDS)
         answer.stats.address = self.address
         answer.stats.ready &= self.ready
+        return answer
+
+    async def discover(self, request: executor_pb2.DiscoverRequest) -> executor_pb2.DiscoverResponse | None:
+        """None if the executor doesn't answer."""
+        answer: executor_pb2.DiscoverResponse | None = None
+        with self._calling(), contextlib.suppress(grpc.RpcError):
+            answer = await self._stub.Discover(request, timeout=_QUERY_SECONDS)
         return answer
 
     async def administer(self, request: executor_pb2.AdministerRequest) -> None:
@@ -102,7 +109,7 @@ class Peer:
                 await self._stub.Administer(request)
         except grpc.aio.AioRpcError as error:
             lost = RequestError("EXECUTOR_LOST", f"executor {self.address} failed: {error.details()}")
-            raise RequestError.from_trailers(error.code(), error.trailing_metadata()) or lost from error
+            raise from_status(error) or lost from error
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

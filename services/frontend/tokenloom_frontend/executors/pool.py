@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import structlog
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.startup import StartupError
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import StartupError
 from tokenloom_frontend.executors.discovery import Target
 from tokenloom_frontend.executors.peer import Dialer, Peer
 from tokenloom_frontend.executors.routing import Router
@@ -16,11 +16,11 @@ _LOOKUP_SECONDS = 1.0
 log = structlog.get_logger()
 
 
-class Pool:
+class ExecutorPool:
     def __init__(self, targets: Sequence[Target], router: Router, on_change: Callable[[], None]) -> None:
         self.peers: dict[str, Peer] = {}
         self.ready: list[Peer] = []
-        # That of the ready executor with the shortest context, or of the last one that was ready.
+        # From the ready executor with the shortest context. It stays when the last executor goes.
         self.welcome: executor_pb2.Welcome | None = None
         # Called, oldest first, whenever an executor may have become ready.
         self.waiters: dict[Callable[[], object], None] = {}
@@ -33,8 +33,17 @@ class Pool:
         peers = [peer for peer in self.ready if peer.ready and peer.context_length >= length]
         return self.router.choose(peers, scope, prompt) if peers else None
 
+    async def discover(
+        self, snapshot: str = "", tenant: str = ""
+    ) -> dict[Peer, executor_pb2.DiscoverResponse]:
+        """Asks each ready executor for its adapters, and whether it has the snapshot."""
+        request = executor_pb2.DiscoverRequest(snapshot=snapshot, tenant=tenant)
+        peers = self.ready
+        answers = await asyncio.gather(*(peer.discover(request) for peer in peers))
+        return {peer: answer for peer, answer in zip(peers, answers, strict=True) if answer is not None}
+
     async def run(self, dialer: Dialer) -> None:
-        """Follows the names."""
+        """Keeps a peer for each address that the --executor names resolve to."""
         running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
             for target in self._addresses:

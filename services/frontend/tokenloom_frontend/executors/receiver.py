@@ -1,8 +1,8 @@
 """Hands each part of an executor's Step to the request that it concerns."""
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2, session_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError
 
 
 class Receiver:
@@ -31,7 +31,7 @@ class Receiver:
 
 
 def deliver(step: executor_pb2.Step, receivers: dict[int, Receiver], now: float) -> None:
-    """Forgets the ids that end. An unknown id was aborted while its news were on their way."""
+    """Forgets the ids that end. An unknown id was aborted while its results were on their way."""
     find = receivers.get
     for number, cached_tokens in zip(step.started_ids, step.cached_tokens, strict=True):
         if receiver := find(number):

@@ -1,4 +1,4 @@
-"""Everything between text and token ids. interface.py says what it offers."""
+"""Everything between text and token ids. model.py says what it offers."""
 
 from tokenloom_frontend.text.loading import load_text
 

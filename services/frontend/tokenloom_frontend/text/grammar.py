@@ -7,8 +7,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from tokenloom.internal.failures import RequestError
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.failures import RequestError
 from tokenloom_frontend.text.gbnf import lark_from_gbnf
 from tokenloom_frontend.text.json_fields import parse_json
 from tokenloom_frontend.text.json_schema import enforceable

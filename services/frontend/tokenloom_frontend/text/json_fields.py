@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from tokenloom.internal.failures import bad_field
+from tokenloom_common.failures import bad_field
 from tokenloom_frontend.text.limits import MAX_JSON_DEPTH
 
 

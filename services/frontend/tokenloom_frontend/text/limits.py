@@ -1,6 +1,6 @@
-"""The most that one request may bring. docs/text.md lists these."""
+"""The most that one request may bring. docs/api.md lists these."""
 
-from tokenloom.internal.failures import bad_field
+from tokenloom_common.failures import bad_field
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512

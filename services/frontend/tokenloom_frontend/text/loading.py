@@ -7,19 +7,12 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from tokenloom.internal.frontend_settings import FrontendSettings
-from tokenloom.internal.model_files import ModelFiles
-from tokenloom.internal.startup import StartupError
+from tokenloom_common.failures import StartupError
+from tokenloom_common.model_files import ModelFiles
+from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.text.chat.renderer import ChatRenderer
-from tokenloom_frontend.text.interface import TextModel
-from tokenloom_frontend.text.model import LoadedText
-from tokenloom_frontend.text.vocabulary import folder, tiktoken_ranks
-from tokenloom_frontend.text.vocabulary.gguf import (
-    ENDING_NAMES,
-    gguf_templates,
-    gguf_token_ids,
-    gguf_vocabulary,
-)
+from tokenloom_frontend.text.model import TextModel
+from tokenloom_frontend.text.vocabulary import folder, gguf, tiktoken_ranks
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
 from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocabulary
 
@@ -40,7 +33,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
         chats = ChatRenderer(vocabulary, settings.tool_format)
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
-    return LoadedText(vocabulary, chats, digest)
+    return TextModel(vocabulary, chats, digest)
 
 
 def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
@@ -48,13 +41,13 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
     if settings.tokenizer:
         vocabulary = _named_vocabulary(settings.tokenizer)
         if files.gguf:
-            eos_ids = list(gguf_token_ids(files.gguf.metadata, ENDING_NAMES).values())
-            templates = vocabulary.templates or gguf_templates(files.gguf.metadata)
+            eos_ids = list(gguf.gguf_token_ids(files.gguf.metadata, gguf.ENDING_NAMES).values())
+            templates = vocabulary.templates or gguf.gguf_templates(files.gguf.metadata)
             vocabulary = dataclasses.replace(vocabulary, templates=templates)
         elif not vocabulary.templates:
             vocabulary = folder.configured(vocabulary, files)
     elif files.gguf:
-        return gguf_vocabulary(files.gguf.metadata)
+        return gguf.gguf_vocabulary(files.gguf.metadata)
     elif settings.random_weights:
         config = files.read_json("config.json") or {}
         size = config.get("text_config", config).get("vocab_size")
@@ -69,7 +62,7 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
 def _named_vocabulary(name: str) -> Vocabulary:
     if not name.startswith("tiktoken:"):
         files = ModelFiles(name)
-        return gguf_vocabulary(files.gguf.metadata) if files.gguf else folder.folder_vocabulary(files)
+        return gguf.gguf_vocabulary(files.gguf.metadata) if files.gguf else folder.folder_vocabulary(files)
     name = name.removeprefix("tiktoken:")
     if name.lower().endswith(".json"):
         return tiktoken_ranks.described_encoding(Path(name).expanduser())

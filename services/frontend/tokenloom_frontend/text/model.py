@@ -1,18 +1,19 @@
-"""The TextModel that a vocabulary and its chat templates make."""
+"""All that the rest of the frontend needs to know about text. Bad input raises RequestError."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom.internal.failures import bad_field
 from tokenloom.v1 import inference_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import bad_field
+from tokenloom_common.reasoning import Phase
 from tokenloom_frontend.text import grammar
 from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
-from tokenloom_frontend.text.interface import Encoded, Task, TextModel
-from tokenloom_frontend.text.output.fit import Fits
+from tokenloom_frontend.text.output.fit import FitCompiler
 from tokenloom_frontend.text.output.pieces import OutputPieces, decode
-from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase
 from tokenloom_frontend.text.output.stop_strings import check_stop_strings
 from tokenloom_frontend.text.task import TextTask
+from tokenloom_frontend.text.tool_formats import THINK_CLOSING, THINK_OPENING
 from tokenloom_frontend.text.vocabulary.spellings import unescape
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 
@@ -20,27 +21,37 @@ from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 _TAIL_TOKENS = 16
 
 
-class LoadedText(TextModel):
+class Encoded(NamedTuple):
+    ids: list[int]
+    # For a chat, the rendered template.
+    rendered: str
+
+
+class TextModel:
+    """Thread-safe. Methods whose work grows with their input belong on a worker thread."""
+
     def __init__(self, vocabulary: Vocabulary, chats: ChatRenderer, config_digest: bytes) -> None:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._chats = chats
         self._output = OutputPieces(tokenizer)
-        self._fits = Fits(tokenizer)
+        self._fits = FitCompiler(tokenizer)
+        # Each id's bytes. Empty for those that the tokenizer lacks.
         self.pieces = tokenizer.pieces
         self.missing_ids = [token_id for token_id, piece in enumerate(self.pieces) if not piece]
         self.special_ids = sorted(set(tokenizer.spellings.ids.values()))
-        self.eos_ids = [
-            token_id for token_id in dict.fromkeys(vocabulary.eos_ids) if token_id < len(self.pieces)
-        ]
+        # The first is the one that ends a turn.
+        self.eos_ids = [each for each in dict.fromkeys(vocabulary.eos_ids) if each < len(self.pieces)]
         self.config_digest = config_digest
-        self._reasons = chats.mentions_thinking or CLOSING.encode() in self.pieces
-        self._tag_ids = [self._ids_of_tag(tag) for tag in (OPENING, CLOSING)]
+        self._reasons = chats.mentions_thinking or THINK_CLOSING.encode() in self.pieces
+        self._tag_ids = [self._ids_of_tag(tag) for tag in (THINK_OPENING, THINK_CLOSING)]
 
     def encode(self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None = None) -> Encoded:
+        """Ids pass through unchecked. Text that can't fit `token_limit` may get CONTEXT_OVERFLOW unread."""
         ids, chat = self._encode(prompt, field, token_limit)
         return Encoded(ids, unescape(chat.escaped) if chat else "")
 
     def encode_plain(self, text: str, field: str, token_limit: int | None = None) -> list[int]:
+        """With no special tokens, added or spelled."""
         return self._tokenizer.encode([text], field, token_limit)
 
     def decode(self, ids: Sequence[int], keep_special: bool) -> str:
@@ -50,34 +61,31 @@ class LoadedText(TextModel):
         whole = self._tokenizer.adds_space and bos and list(ids[: len(bos)]) == bos
         return text.removeprefix(" ") if whole else text
 
-    def prepare(self, request: inference_pb2.GenerateRequest, token_limit: int) -> Task:
+    def prepare(self, request: inference_pb2.GenerateRequest, token_limit: int) -> TextTask:
+        """Checks and uses `prompt`, `constraint`, `stopping.strings` and `stopping.min_tokens`."""
         stop_strings = check_stop_strings(request.stopping.strings)
         lark = grammar.constraint_grammar(request.constraint)
         ids, chat = self._encode(request.prompt, "prompt", token_limit)
         fit = self._fits.at_start(lark) if lark and stop_strings else None
 
-        wanted = request.prompt.chat
+        asked = request.prompt.chat
         functions = [tool["function"] for tool in chat.tools] if chat else []
-        if wanted.tool_name or wanted.tool_mode == inference_pb2.TOOL_MODE_REQUIRED:
+        if asked.tool_name or asked.tool_mode == inference_pb2.TOOL_MODE_REQUIRED:
             if lark:
                 raise bad_field("constraint", "can't be combined with a required or named tool")
-            forced = [function for function in functions if wanted.tool_name in ("", function["name"])]
+            forced = [function for function in functions if asked.tool_name in ("", function["name"])]
             special_ids = self._tokenizer.spellings.ids
-            lark = grammar.tool_grammar(forced, self._chats.tool_format, not wanted.tool_name, special_ids)
-        elif wanted.tool_mode == inference_pb2.TOOL_MODE_NONE:
+            lark = grammar.tool_grammar(forced, self._chats.tool_format, not asked.tool_name, special_ids)
+        elif asked.tool_mode == inference_pb2.TOOL_MODE_NONE:
             functions = []
 
-        phase = self._first_phase(ids, wanted, chat, constrained=bool(lark))
-        reasoning = None
-        if lark and phase is not Phase.ANSWER:
-            start_ids, end_ids = self._tag_ids
-            reasoning = executor_pb2.Reasoning(
-                start_ids=start_ids, end_ids=end_ids, open=phase is Phase.THINKING
-            )
+        phase = self._first_phase(ids, asked, chat, constrained=bool(lark))
+        start_ids, end_ids = self._tag_ids
+        reasoning = executor_pb2.Reasoning(start_ids=start_ids, end_ids=end_ids, open=phase is Phase.THINKING)
         return TextTask(
             prompt=ids,
             grammar=lark,
-            reasoning=reasoning,
+            reasoning=reasoning if lark and phase is not Phase.ANSWER else None,
             pieces=self._output,
             phase=phase,
             tool_format=self._chats.tool_format,
@@ -102,21 +110,21 @@ class LoadedText(TextModel):
                 return ids if ids[-len(trailing) :] == trailing else ids + trailing, None
             case "chat":
                 chat = self._chats.render(prompt.chat, f"{field}.chat")
-                parts = [
-                    unescape(p) if isinstance(p, str) else p for p in tokenizer.spellings.split(chat.escaped)
-                ]
+                split = tokenizer.spellings.split(chat.escaped)
+                parts = [unescape(part) if isinstance(part, str) else part for part in split]
                 return tokenizer.encode(parts, f"{field}.chat", token_limit), chat
         raise bad_field(field, "must hold text, tokens or a chat")
 
     def _first_phase(
-        self, ids: list[int], wanted: inference_pb2.Chat, chat: RenderedChat | None, constrained: bool
+        self, ids: list[int], asked: inference_pb2.Chat, chat: RenderedChat | None, constrained: bool
     ) -> Phase:
         tail = decode(self.pieces, ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(OPENING):
+        if tail.endswith(THINK_OPENING):
             return Phase.THINKING
-        if wanted.continue_last_message and (begun := wanted.messages[-1].content.lstrip()):
-            return Phase.THINKING if begun.startswith(OPENING) and CLOSING not in begun else Phase.ANSWER
-        if tail.endswith(CLOSING):
+        if asked.continue_last_message and (begun := asked.messages[-1].content.lstrip()):
+            still_open = begun.startswith(THINK_OPENING) and THINK_CLOSING not in begun
+            return Phase.THINKING if still_open else Phase.ANSWER
+        if tail.endswith(THINK_CLOSING):
             return Phase.ANSWER
         # A constraint lets only a model that is known to reason, and hasn't been told not to, put it off.
         if constrained:

@@ -4,20 +4,20 @@ import hashlib
 import itertools
 from dataclasses import dataclass, field
 
-from tokenloom.executor.v1 import executor_pb2
-from tokenloom_frontend.text.interface import Assembler, Task
-from tokenloom_frontend.text.output.assembler import StagedAssembler
+from tokenloom_common import executor_pb2
+from tokenloom_common.reasoning import Phase, ReasoningTags
+from tokenloom_frontend.text.output.assembler import Assembler
 from tokenloom_frontend.text.output.fit import Fit
 from tokenloom_frontend.text.output.pieces import OutputPieces
-from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING, Phase, ReasoningSplitter
 from tokenloom_frontend.text.output.stop_strings import StopStrings
 from tokenloom_frontend.text.output.tool_calls import ToolCallParser
-from tokenloom_frontend.text.tool_formats import ToolFormat
+from tokenloom_frontend.text.tool_formats import THINK_CLOSING, THINK_OPENING, ToolFormat
 
 
 @dataclass(kw_only=True)
-class TextTask(Task):
+class TextTask:
     prompt: list[int]
+    # For the executor. Empty and None for a request with no constraint.
     grammar: str
     reasoning: executor_pb2.Reasoning | None
     pieces: OutputPieces
@@ -39,12 +39,10 @@ class TextTask(Task):
 
     def assembler(self) -> Assembler:
         marker = self.pieces.marker
-        splitter = None
-        if self.phase is not Phase.ANSWER:
-            splitter = ReasoningSplitter(marker(OPENING), marker(CLOSING), self.phase, not self.grammar)
-        return StagedAssembler(
+        return Assembler(
             self.pieces,
-            splitter,
+            ReasoningTags(marker(THINK_OPENING), marker(THINK_CLOSING), skips_spaces=not self.grammar),
+            self.phase,
             ToolCallParser(self.tool_format, self.tool_names, marker) if self.tool_names else None,
             StopStrings(self.stop_strings, self.fit and self.fit.fork()) if self.stop_strings else None,
             self.min_tokens,

@@ -1,9 +1,10 @@
-"""The ways in which models write tool calls. Parser, grammar and prompt all follow this table."""
+"""How models write reasoning and tool calls. The parser, the grammar and the prompt all follow this table."""
 
 import json
 from dataclasses import dataclass
 from typing import Any
 
+THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
 # In a layout, these stand for the tool's name and for its arguments.
 NAME, ARGUMENTS = "{name}", "{arguments}"
 
@@ -41,6 +42,8 @@ MISTRAL = ToolFormat("[TOOL_CALLS]", "", _as_object("arguments"), ", ", ("[TOOL_
 # Mistral's later models write the name outside the JSON.
 CALL_ID_MARK, ARGUMENTS_MARK = "[CALL_ID]", "[ARGS]"
 MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", "", ("[TOOL_CALLS]", NAME, ARGUMENTS_MARK, ARGUMENTS), "")
+TAGS = [THINK_OPENING, THINK_CLOSING, HERMES.opening, HERMES.closing, LLAMA3.opening, MISTRAL.opening]
+TAGS += [CALL_ID_MARK, ARGUMENTS_MARK]
 
 
 def choose_format(setting: str, template: str) -> ToolFormat | None:

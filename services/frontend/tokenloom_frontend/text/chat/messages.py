@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from tokenloom.internal.failures import bad_field
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.failures import bad_field
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.json_fields import object_field
 
@@ -17,7 +17,17 @@ _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt")
 Message = dict[str, Any]
 
 
-def read_messages(chat: inference_pb2.Chat, field: str) -> list[Message]:
+def read_chat(chat: inference_pb2.Chat, field: str) -> tuple[list[Message], list[Message], dict[str, Any]]:
+    """Its messages, its tools and its template's variables."""
+    messages, tools = _read_messages(chat, field), _read_tools(chat, field)
+    variables = object_field(chat.template_args_json, f"{field}.template_args_json")
+    for name in _OWN_VARIABLES:
+        if name in variables:
+            raise bad_field(f"{field}.template_args_json", f"can't set {name!r}, which the chat itself sets")
+    return messages, tools, variables
+
+
+def _read_messages(chat: inference_pb2.Chat, field: str) -> list[Message]:
     if not chat.messages:
         raise bad_field(f"{field}.messages", "is empty")
     limits.check_count(f"{field}.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
@@ -28,7 +38,7 @@ def read_messages(chat: inference_pb2.Chat, field: str) -> list[Message]:
     return messages
 
 
-def read_tools(chat: inference_pb2.Chat, field: str) -> list[dict[str, Any]]:
+def _read_tools(chat: inference_pb2.Chat, field: str) -> list[dict[str, Any]]:
     limits.check_count(f"{field}.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
     functions: dict[str, dict[str, Any]] = {}
     for index, tool in enumerate(chat.tools):
@@ -52,14 +62,6 @@ def read_tools(chat: inference_pb2.Chat, field: str) -> list[dict[str, Any]]:
     if chat.tool_mode == inference_pb2.TOOL_MODE_REQUIRED and not functions:
         raise bad_field(f"{field}.tool_mode", "requires a call, but there are no tools")
     return [{"type": "function", "function": function} for function in functions.values()]
-
-
-def read_variables(chat: inference_pb2.Chat, field: str) -> dict[str, Any]:
-    variables = object_field(chat.template_args_json, f"{field}.template_args_json")
-    for name in _OWN_VARIABLES:
-        if name in variables:
-            raise bad_field(f"{field}.template_args_json", f"can't set {name!r}, which the chat itself sets")
-    return variables
 
 
 def _read_message(source: inference_pb2.ChatMessage, field: str) -> Message:

@@ -4,23 +4,17 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.internal.failures import RequestError, bad_field
 from tokenloom.v1 import inference_pb2
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text.chat import tool_fallback
-from tokenloom_frontend.text.chat.messages import (
-    USUAL_ROLES,
-    Message,
-    read_messages,
-    read_tools,
-    read_variables,
-)
+from tokenloom_frontend.text.chat.messages import USUAL_ROLES, Message, read_chat
 from tokenloom_frontend.text.chat.template import Template
 from tokenloom_frontend.text.tool_formats import HERMES, choose_format
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 
 # Put through a template to see whether, and where, it comes out.
 _PROBE = "probe5f0c1e9b7d"
-_QUESTION = {"role": "user", "content": "?"}
+_USER_TURN = {"role": "user", "content": "?"}
 
 
 @dataclass(frozen=True)
@@ -36,9 +30,7 @@ class ChatRenderer:
         self._spellings = vocabulary.tokenizer.spellings
         self._named_tokens = vocabulary.named_tokens
         sources = vocabulary.templates
-        templates = {
-            n: Template(sources[n], self._spellings) for n in ("default", "tool_use") if n in sources
-        }
+        templates = {n: Template(sources[n], self._spellings) for n in {"default", "tool_use"} & {*sources}}
         self._plain = templates.get("default")
         self._for_tools = templates.get("tool_use", self._plain)
         self.mentions_thinking = any("think>" in template.source for template in templates.values())
@@ -48,13 +40,12 @@ class ChatRenderer:
         self.tool_format = form or HERMES
         tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
         # A template that teaches the model a format that we can't parse isn't given the tools.
-        self._takes_tools = bool(form) and self._shows([_QUESTION], [{"type": "function", "function": tool}])
+        self._takes_tools = bool(form) and self._shows([_USER_TURN], [{"type": "function", "function": tool}])
         self._knows_format = bool(form)
         self._shows_role = functools.lru_cache(maxsize=256)(self._probe_role)
 
     def render(self, chat: inference_pb2.Chat, field: str) -> RenderedChat:
-        messages, tools = read_messages(chat, field), read_tools(chat, field)
-        variables = read_variables(chat, field)
+        messages, tools, variables = read_chat(chat, field)
         if self._plain is None:
             problem = "the model has no chat template: send text, or start the frontend with --chat-template"
             raise RequestError("TEMPLATE", problem, field=field)
@@ -85,7 +76,7 @@ class ChatRenderer:
     def drops_messages(self) -> bool:
         """Whether a question is missing from its own prompt. A template that raises may only want more."""
         try:
-            return _PROBE not in self._run([_QUESTION | {"content": _PROBE}], [], {})
+            return _PROBE not in self._run([_USER_TURN | {"content": _PROBE}], [], {})
         except RequestError:
             return False
 
@@ -102,7 +93,7 @@ class ChatRenderer:
 
     def _probe_role(self, role: str) -> bool:
         message = {"role": role, "content": _PROBE}
-        return self._shows([message, _QUESTION], []) or self._shows([_QUESTION, message], [])
+        return self._shows([message, _USER_TURN], []) or self._shows([_USER_TURN, message], [])
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, dict):

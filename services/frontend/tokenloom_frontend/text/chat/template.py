@@ -14,7 +14,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from tokenloom.internal.failures import RequestError
+from tokenloom_common.failures import RequestError
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.vocabulary.spellings import BREAK, Spellings
 

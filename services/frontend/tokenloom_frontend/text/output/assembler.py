@@ -4,9 +4,8 @@ import hashlib
 from codecs import utf_8_decode
 
 from tokenloom.v1 import inference_pb2
-from tokenloom_frontend.text.interface import Assembler
+from tokenloom_common.reasoning import Phase, ReasoningState, ReasoningTags
 from tokenloom_frontend.text.output.pieces import OutputPieces
-from tokenloom_frontend.text.output.reasoning import ReasoningSplitter
 from tokenloom_frontend.text.output.stop_strings import StopStrings
 from tokenloom_frontend.text.output.tool_calls import ToolCallParser
 
@@ -14,18 +13,22 @@ from tokenloom_frontend.text.output.tool_calls import ToolCallParser
 _CALL_ID_CHARS = 9
 
 
-class StagedAssembler(Assembler):
+class Assembler:
+    """Turns one choice's tokens into text, reasoning and tool calls. Cheap enough for the event loop."""
+
     def __init__(
         self,
         pieces: OutputPieces,
-        splitter: ReasoningSplitter | None,
+        tags: ReasoningTags,
+        phase: Phase,
         tools: ToolCallParser | None,
         stops: StopStrings | None,
         min_tokens: int,
         call_id_seed: bytes,
     ) -> None:
         self._pieces = pieces
-        self._splitter, self._tools, self._stops = splitter, tools, stops
+        self._tags, self._state = tags if phase is not Phase.ANSWER else None, ReasoningState(phase)
+        self._tools, self._stops = tools, stops
         self._early_tokens_left = min_tokens
         self._call_id_seed = call_id_seed
         # The start of a character whose other bytes are still to come.
@@ -34,18 +37,20 @@ class StagedAssembler(Assembler):
         self._reasoning: list[str] = []
 
     def push(self, token_id: int) -> bool:
+        """Takes a token that isn't an ending id. True if it completes a stop string: push no more."""
         self._early_tokens_left -= 1
         if piece := self._pieces.visible[token_id]:
             data = self._partial + piece
             text, used = utf_8_decode(data, "replace", False)
             self._partial = data[used:]
-        elif token_id in self._pieces.stand_ins and (self._splitter or self._tools):
+        elif token_id in self._pieces.stand_ins and (self._tags or self._tools):
             text = self._take_partial() + self._pieces.stand_ins[token_id]
         else:
             return False
         return self._feed(text)
 
     def take(self, choice: inference_pb2.Choice) -> None:
+        """Writes what is settled, and not yet taken, to `text`, `reasoning` and `tool_calls`."""
         if self._text:
             choice.text += "".join(self._text)
             self._text.clear()
@@ -62,6 +67,7 @@ class StagedAssembler(Assembler):
             self._tools.deltas.clear()
 
     def finish(self, choice: inference_pb2.Choice, reason: inference_pb2.FinishReason) -> None:
+        """Takes the rest too, and sets `stop_string` and `finish_reason`: STOP may become TOOL_CALLS."""
         if not (self._stops and self._stops.found):
             self._feed(self._take_partial(), last=True)
         self.take(choice)
@@ -78,10 +84,10 @@ class StagedAssembler(Assembler):
         return partial.decode(errors="replace")
 
     def _feed(self, text: str, last: bool = False) -> bool:
-        if self._splitter:
-            reasoning, text = self._splitter.feed(text)
+        if self._tags and self._state.phase is not Phase.ANSWER:
+            self._state, reasoning, text = self._tags.advance(self._state, text)
             if last:
-                held_reasoning, held_text = self._splitter.flush()
+                held_reasoning, held_text = self._state.flush()
                 reasoning, text = reasoning + held_reasoning, text + held_text
             if reasoning:
                 self._reasoning.append(reasoning)

@@ -3,14 +3,12 @@
 import codecs
 from collections.abc import Sequence
 
-from tokenloom_frontend.text.output.reasoning import CLOSING, OPENING
-from tokenloom_frontend.text.tool_formats import ARGUMENTS_MARK, CALL_ID_MARK, HERMES, LLAMA3, MISTRAL
+from tokenloom_frontend.text.tool_formats import TAGS
 from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer
 
-_TAGS = (OPENING, CLOSING, HERMES.opening, HERMES.closing, LLAMA3.opening, MISTRAL.opening)
 # Special tokens are left out of the text, but parsers must see those that are tags. Each travels as
 # a lone surrogate, which no decoded text can hold.
-_STAND_INS = {tag: chr(0xD800 + index) for index, tag in enumerate([*_TAGS, CALL_ID_MARK, ARGUMENTS_MARK])}
+_STAND_INS = {tag: chr(0xD800 + index) for index, tag in enumerate(TAGS)}
 _WITHOUT_STAND_INS = dict.fromkeys(map(ord, _STAND_INS.values()))
 
 

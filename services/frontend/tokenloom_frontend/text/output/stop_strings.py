@@ -4,7 +4,7 @@ import bisect
 import re
 from collections.abc import Iterator, Sequence
 
-from tokenloom.internal.failures import bad_field
+from tokenloom_common.failures import bad_field
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.output.fit import Fit
 
@@ -15,9 +15,8 @@ def check_stop_strings(strings: Sequence[str]) -> list[str]:
     for index, string in enumerate(strings):
         if not string:
             raise bad_field(f"stopping.strings[{index}]", "is empty")
-        limits.check_count(
-            f"stopping.strings[{index}]", len(string), limits.MAX_STOP_STRING_CHARS, "characters"
-        )
+        field = f"stopping.strings[{index}]"
+        limits.check_count(field, len(string), limits.MAX_STOP_STRING_CHARS, "characters")
     return sorted(set(strings))
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tokenizers
 
-from tokenloom.internal.model_files import ModelFiles
+from tokenloom_common.model_files import ModelFiles
 from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
 from tokenloom_frontend.text.vocabulary.tiktoken_ranks import is_rank_file, llama3_encoding
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary

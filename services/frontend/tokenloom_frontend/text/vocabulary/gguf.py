@@ -8,7 +8,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from tokenloom_frontend.text.vocabulary import patterns
 from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
-from tokenloom_frontend.text.vocabulary.scored_pieces import ScoredPieces, ScoredTokenizer
+from tokenloom_frontend.text.vocabulary.scored_pieces import ScoredTokenizer
 from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer, Vocabulary
 
 _T = TypeVar("_T")
@@ -61,9 +61,8 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     ids = {"bos": 1, "eos": 2} if model == "llama" else {}
     ids |= gguf_token_ids(metadata, [*_NAMED_IDS.values(), *ENDING_NAMES])
     ids = {name: token_id for name, token_id in ids.items() if token_id < len(tokens)}
-    if "bos" in ids and metadata.get(
-        "tokenizer.ggml.add_bos_token", model == "llama" or pre in _LIKE_TIKTOKEN
-    ):
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", model == "llama" or pre in _LIKE_TIKTOKEN)
+    if "bos" in ids and adds_bos:
         tokenizer.leading_ids = [ids["bos"]]
     if "eos" in ids and metadata.get("tokenizer.ggml.add_eos_token"):
         tokenizer.trailing_ids = [ids["eos"]]
@@ -111,12 +110,10 @@ def _sentencepiece(
     stripping: dict[str, int] = {}
     if "phi3" in str(metadata.get("general.name", "")).lower().replace("phi-3", "phi3"):
         stripping = special_ids | added_ids
-    stripping_ids = frozenset(
-        i for token, i in stripping.items() if token not in ("<unk>", "<s>", "<|endoftext|>")
-    )
+    stripping_ids = {i for token, i in stripping.items() if token not in ("<unk>", "<s>", "<|endoftext|>")}
     scores = _list(metadata, "scores", float, len(tokens), 0.0)
     adds_space = bool(metadata.get("tokenizer.ggml.add_space_prefix", True))
-    return ScoredTokenizer(ScoredPieces(tokens, scores, special_ids, added_ids, adds_space, stripping_ids))
+    return ScoredTokenizer(tokens, scores, special_ids, added_ids, adds_space, stripping_ids)
 
 
 def _list(

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Collection, Sequence
 
 import tokenizers
+from tokenizers import AddedToken
 
 from tokenloom_frontend.text.vocabulary.spellings import Part
 from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer, UnencodableError
@@ -58,18 +59,13 @@ class HuggingFaceTokenizer(Tokenizer):
         secret = secrets.token_hex(12)
         self._aliases = {token_id: f"<{secret}{token_id}>" for token_id in special}
         inner.add_special_tokens([token for token in special.values() if not token.special])
-        inner.add_tokens(
-            [
-                tokenizers.AddedToken(
-                    self._aliases[token_id], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-                )
-                for token_id, token in special.items()
-            ]
-        )
+        aliases = [
+            AddedToken(self._aliases[i], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for i, token in special.items()
+        ]
+        inner.add_tokens(aliases)
         inner.encode_special_tokens = True
-        self._real_ids = {
-            inner.token_to_id(alias) or 0: [token_id] for token_id, alias in self._aliases.items()
-        }
+        self._real_ids = {inner.token_to_id(alias) or 0: [i] for i, alias in self._aliases.items()}
         if any(alias < len(pieces) and pieces[alias] for alias in self._real_ids):
             raise ValueError("its ids have gaps that added tokens would fall into")
         # A special token that is in the model's own vocabulary too can come out of ordinary merges.

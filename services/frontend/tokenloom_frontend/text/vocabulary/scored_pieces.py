@@ -8,7 +8,6 @@ import functools
 import heapq
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tokenloom_frontend.text.vocabulary.hugging_face import sentencepiece_piece
 from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
@@ -18,32 +17,26 @@ _SPACE = "▁"
 _MAX_CACHED_CHARS = 24
 
 
-@dataclass(frozen=True)
-class ScoredPieces:
-    tokens: list[str]
-    scores: list[float]
-    special_ids: dict[str, int]
-    # Ordinary tokens that are matched whole, before any merging.
-    added_ids: dict[str, int]
-    adds_space: bool
-    # Those that take the whitespace after them.
-    stripping_ids: frozenset[int]
-
-
 class ScoredTokenizer(Tokenizer):
-    def __init__(self, source: ScoredPieces) -> None:
-        self._scores, self._prefix = source.scores, " " * source.adds_space
-        self._added, self._stripping_ids = Spellings(source.added_ids), source.stripping_ids
-        self._ids = {token: i for i, token in enumerate(source.tokens) if token not in source.special_ids}
+    def __init__(
+        self,
+        tokens: list[str],
+        scores: list[float],
+        special_ids: dict[str, int],
+        added_ids: dict[str, int],
+        adds_space: bool,
+        stripping_ids: set[int],
+    ) -> None:
+        """`added_ids` are matched whole, before merging. `stripping_ids` take the whitespace after them."""
+        self._scores, self._prefix = scores, " " * adds_space
+        self._added, self._stripping_ids = Spellings(added_ids), stripping_ids
+        self._ids = {token: i for i, token in enumerate(tokens) if token not in special_ids}
         # A word starts at a space, unless some piece has that space after the same character.
         joined = {char for token in self._ids for char in re.findall(f"(?s)(.)(?={_SPACE})", token)}
         self._word_starts = re.compile(f"(?<![{re.escape(''.join(joined) + _SPACE)}])(?={_SPACE})")
         self._merge_cached = functools.lru_cache(maxsize=32_768)(self._merge)
-        pieces = [
-            token.encode() if token in source.special_ids else sentencepiece_piece(token)
-            for token in source.tokens
-        ]
-        super().__init__(pieces, source.special_ids)
+        pieces = [token.encode() if token in special_ids else sentencepiece_piece(token) for token in tokens]
+        super().__init__(pieces, special_ids)
 
     def _encode(self, parts: Sequence[Part]) -> list[int]:
         ids: list[int] = []

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokenloom.internal.failures import RequestError, bad_field
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text.limits import MAX_UNCUT_CHARS, check_count
 from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
 

@@ -1,0 +1,1 @@
+"""What both services and the command need. None of it is public."""

@@ -1,0 +1,117 @@
+"""What the services can be told. Every field is a flag and a TOKENLOOM_ environment variable."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field
+from typing import Any, Literal
+
+
+def flag_group(title: str) -> Callable[..., Any]:
+    """Declares the fields that `--help` lists under `title`. `min` and `max` bound a number."""
+
+    def declare(default: object, help: str, **bounds: float) -> Any:
+        return field(default=default, metadata={"rich_help_panel": title, "help": help, **bounds})
+
+    return declare
+
+
+_model, _network, _access = flag_group("Model"), flag_group("Network"), flag_group("TLS and access")
+_device, _batching = flag_group("Device and memory"), flag_group("Batching")
+_sessions, _executors = flag_group("Sessions"), flag_group("Executors and failover")
+_operation = flag_group("Limits and monitoring")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    model: str = _model(MISSING, "A Hugging Face model's name, a folder or a .gguf file.")
+    random_weights: bool = _model(
+        False, "For benchmarks: seeded weights and a synthetic tokenizer, from config.json alone."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = _operation("info", "The least to log.")
+    log_format: Literal["text", "json"] = _operation("text", "How log lines are written.")
+    drain_seconds: float = _operation(20.0, "How long open calls may go on after SIGTERM or Ctrl-C.", min=0)
+    otlp_endpoint: str | None = _operation(
+        None, "Send traces to this OpenTelemetry collector's gRPC port, as in http://localhost:4317."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(ServiceSettings):
+    """Adds what concerns one listening port. Under `tokenloom up`, that is the frontend's."""
+
+    host: str = _network("127.0.0.1", "The address to listen on.")
+    port: int
+    tls_cert: str | None = _access(None, "Serve TLS with this PEM certificate chain.")
+    tls_key: str | None = _access(None, "The PEM private key of --tls-cert.")
+    tls_client_ca: str | None = _access(
+        None, "Mutual TLS: admit only callers with a certificate from an authority in this PEM file."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontendSettings(ServerSettings):
+    port: int = _network(50051, "The port to listen on.", min=1, max=65535)
+    executor: Sequence[str] = _executors(
+        ("127.0.0.1:50052",),
+        "An executor's HOST:PORT, or MODEL=HOST:PORT for one that serves another model. May be repeated. "
+        "A name stands for all of its addresses, and is looked up again as they change.",
+    )
+    executor_tls_ca: str | None = _access(None, "Reach executors by TLS, trusting this PEM file's CAs.")
+    executor_tls_cert: str | None = _access(None, "A PEM certificate chain to show to executors.")
+    executor_tls_key: str | None = _access(None, "The PEM private key of --executor-tls-cert.")
+    executor_timeout_seconds: float = _executors(
+        10.0, "An executor that answers no ping for this long is taken to be lost.", min=0.5, max=3600
+    )
+    routing: Literal["prefix", "round-robin"] = _executors(
+        "prefix", "prefix prefers the executor that has seen the start of the prompt."
+    )
+    failover_seconds: float = _executors(30.0, "How long a request waits after losing its executor.", min=0)
+    max_resubmissions: int = _executors(2, "How many lost executors one request may outlive.", min=0)
+    max_requests: int = _operation(512, "The most calls and sessions in flight. More are refused.", min=1)
+    slow_reader_seconds: float = _operation(60.0, "A stream that isn't read for this long ends.", min=0.1)
+    auth_file: str | None = _access(None, "A TOML file of tenants' and operators' tokens. Default: open.")
+    metrics_port: int | None = _operation(None, "Serve Prometheus metrics on this port.", min=1, max=65535)
+    tokenizer: str | None = _model(
+        None, "A hub name or folder, tiktoken:NAME or tiktoken:FILE.json. Default: the model's own."
+    )
+    chat_template: str | None = _model(None, "A Jinja file to use in place of the model's template.")
+    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = _model(
+        "auto", "How the model writes tool calls. auto tells from the chat template."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExecutorSettings(ServerSettings):
+    port: int = _network(50052, "The port to listen on.", min=1, max=65535)
+    context_length: int | None = _model(
+        None, "The most tokens of prompt and output together. Default: the model's own.", min=2
+    )
+    quantize: Literal["none", "q8_0", "q4_0"] = _model("none", "Quantize float weights as they load.")
+    adapter_dir: str | None = _model(None, "A folder of PEFT LoRA folders, loaded on first use.")
+    device: Literal["auto", "cpu", "cuda"] = _device("auto", "auto takes a GPU if one is usable.")
+    kernels: Literal["auto", "reference"] = _device(
+        "auto", "auto takes the device's own kernels; reference serves with plain torch."
+    )
+    reproducible: bool = _device(
+        False, "On CUDA, give a request the same bits whatever else is running. Always so on a CPU."
+    )
+    kv_pages: int | None = _device(
+        None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1
+    )
+    threads: int | None = _device(None, "Threads for the CPU kernels. Default: the usable cores.", min=1)
+    adapter_megabytes: int = _device(256, "Memory for loaded adapters.", min=1)
+    tensor_parallel: int = _device(1, "Shard the model over this many GPUs, or CPU processes.", min=1, max=64)
+    max_batch_tokens: int | None = _batching(
+        None, "The most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.", min=1
+    )
+    speculate: str | None = _batching(
+        None, "Draft tokens from the request's own text (ngram) or with a smaller model (its name)."
+    )
+    policy: Literal["latency", "balanced", "throughput"] = _batching(
+        "balanced", "How much prefill may share a step with decoding."
+    )
+    session_share: float = _sessions(
+        0.5, "The share of KV pages that sessions and snapshots may hold.", min=0, max=0.9
+    )
+    session_idle_seconds: int = _sessions(300, "A session that is silent this long ends.", min=1, max=2**31)
+    snapshot_seconds: int = _sessions(3600, "The longest that a snapshot may live.", min=1, max=2**31)
+    step_timeout_seconds: float = _operation(120.0, "If a step takes longer, the executor exits.", min=1)

@@ -1,0 +1,85 @@
+"""What a session's handle stands for: a KV page, or the hidden state of an embedding.
+
+A session's page keeps its block in every group, windowed or not, since its client may go back to any slot.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.manager import BlockTables, CacheManager
+from tokenloom_kernels.layout import PAGE_SIZE
+
+
+class Resource:
+    __slots__ = ("_manager", "blocks", "owners", "recallable", "users", "written")
+
+    def __init__(self, manager: CacheManager) -> None:
+        self._manager = manager
+        self.blocks = [manager.pool.take() for _ in range(manager.layout.groups)]
+        # One bit for each slot that may be read. The others hold whatever the last holder left.
+        self.written = 0
+        # How many handles and snapshots name it.
+        self.owners = 0
+        # How many commands in flight touch it, and how many would give it back to a handle by failing.
+        self.users = 0
+        self.recallable = 0
+
+    @property
+    def leading_slots(self) -> int:
+        """How many are written before the first that isn't."""
+        return (self.written ^ (self.written + 1)).bit_length() - 1
+
+    def own(self) -> None:
+        self._manager.pinned += not self.owners
+        self.owners += 1
+
+    def disown(self) -> None:
+        self.owners -= 1
+        self._manager.pinned -= not self.owners
+        self._release_if_unheld()
+
+    def stop_using(self) -> None:
+        self.users -= 1
+        if not self.owners:
+            self._release_if_unheld()
+
+    def _release_if_unheld(self) -> None:
+        if not (self.owners or self.users):
+            self._manager.pool.release(self.blocks)
+
+
+class ResourcePool:
+    """The resources of one kind. At most `quota` have an owner, among all sessions and snapshots."""
+
+    def __init__(self, noun: str, manager: CacheManager, quota: int, first_state: int = 0) -> None:
+        self.noun = noun
+        self.manager = manager
+        self.quota = quota
+        self._first_state = first_state
+
+    def take(self) -> Resource:
+        return Resource(self.manager)
+
+    def state_of(self, embedding: Resource) -> int:
+        return self._first_state + embedding.blocks[0]
+
+    def require_room(self, count: int) -> None:
+        pinned, available = self.manager.pinned, self.manager.available
+        if pinned + count > self.quota:
+            raise self.shortage(count, f"sessions and snapshots hold {pinned} of their {self.quota}")
+        if count > available:
+            raise self.shortage(count, f"other requests leave {available} free")
+
+    def shortage(self, count: int, cause: str) -> RequestError:
+        message = f"no room for {count} more {self.noun}{'' if count == 1 else 's'}: {cause}"
+        return RequestError("OUT_OF_PAGES", message, limit=self.quota)
+
+
+def block_tables(pages: Iterable[Resource]) -> BlockTables:
+    return BlockTables(zip(*(page.blocks for page in pages), strict=True))
+
+
+def pool_slots(places: Sequence[tuple[Resource, int]]) -> list[list[int]]:
+    """For each group, where each (page, offset) lies in the pool."""
+    slots = ([block * PAGE_SIZE + offset for block in page.blocks] for page, offset in places)
+    return list(map(list, zip(*slots, strict=True)))

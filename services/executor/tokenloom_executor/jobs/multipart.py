@@ -1,0 +1,55 @@
+"""A request that is answered once, when the jobs for all of its parts have finished."""
+
+from abc import ABC, abstractmethod
+from typing import Generic, TypeVar
+
+from tokenloom.v1 import inference_pb2
+from tokenloom_executor.jobs.cached import CachedJob
+from tokenloom_executor.jobs.request import Request
+
+# Each holds a copy of its prompt.
+MAX_OPEN_PARTS = 64
+
+Response = TypeVar("Response", inference_pb2.ScoreResponse, inference_pb2.EmbedResponse)
+
+
+class Multipart(ABC, Generic[Response]):
+    """Only a few steps' worth of parts stand in line at once, so that later requests get their turns."""
+
+    def __init__(self, request: Request, work_id: int, parts: int, response: Response) -> None:
+        self.request, self.id = request, work_id
+        self.response: Response = response
+        self._parts, self._opened = parts, 0
+        # The jobs that haven't finished, with the rows that each has to run by itself.
+        self._open: dict[CachedJob, int] = {}
+        self._open_more()
+
+    @abstractmethod
+    def new_part(self, index: int) -> CachedJob:
+        """Called for each index in order."""
+
+    def start(self) -> None:
+        for part in self._open:
+            part.start()
+
+    def finish(self, part: CachedJob) -> None:
+        del self._open[part]
+        for new in self._open_more():
+            new.start()
+        if not self._open:
+            self.request.results.ended[self.id] = self.response
+        self.request.scheduler.remove(part)
+
+    def abort(self) -> None:
+        for part in self._open:
+            self.request.scheduler.remove(part)
+
+    def _open_more(self) -> list[CachedJob]:
+        parts, most_rows = [], 2 * self.request.scheduler.limits.rows
+        while self._opened < self._parts and len(self._open) < MAX_OPEN_PARTS:
+            if sum(self._open.values()) >= most_rows:
+                break
+            parts.append(part := self.new_part(self._opened))
+            self._open[part] = len(part.tokens) - (part.prompt_length - 1) * part.shares_prompt
+            self._opened += 1
+        return parts

@@ -1,0 +1,61 @@
+"""What all layers share.
+
+A layer is made in two stages. Its constructor only declares shapes, so that a whole checkpoint can be checked
+from its headers. `load` then reads the weights. Calling a layer may only use the kernel set and take views,
+because the set records the step once and replays it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_executor.weights.sharding import Shard
+from tokenloom_kernels.interface import Batch, Kernels
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the checkpoint's names: `scope / "layers.0" / "mlp"` is that of `layers.0.mlp.*`."""
+
+    kernels: Kernels
+    shard: Shard
+    name: str = ""
+    # Every layer of the model, in the order in which they were made. All of its scopes share the list.
+    layers: list["Layer"] = field(default_factory=list)
+
+    def __truediv__(self, name: str) -> "Scope":
+        return replace(self, name=f"{self.name}.{name}".lstrip("."))
+
+    def numbered(self, name: str, count: int) -> list[tuple[int, "Scope"]]:
+        return [(index, self / f"{name}.{index}") for index in range(count)]
+
+
+class Layer:
+    def __init__(self, scope: Scope) -> None:
+        self.name, self.kernels, self.shard = scope.name, scope.kernels, scope.shard
+        scope.layers.append(self)
+
+    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
+        """Those that `load` will read. The layers inside this one list and load their own."""
+        return []
+
+    def load(self, loader: WeightLoader) -> None:
+        pass
+
+
+class LayerCache(NamedTuple):
+    """What one attention layer gets for a step."""
+
+    batch: Batch
+    keys_and_values: Tensor
+    rotary_table: Tensor | None
+
+
+class StepContext(NamedTuple):
+    batch: Batch
+    # By attention layer.
+    caches: Mapping[Any, LayerCache]

@@ -1,0 +1,60 @@
+"""The tables at both ends of a model."""
+
+import torch
+from torch import Tensor
+
+from tokenloom_executor.layers.base import Layer, Scope, StepContext
+from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_kernels.interface import WeightFormat
+
+
+class TokenEmbedding(Layer):
+    """The input embedding and the output layer, `lm_head`. If `tied`, a checkpoint needs only one."""
+
+    def __init__(
+        self, scope: Scope, vocab_size: int, hidden_size: int, tied: bool, scale: float = 1.0
+    ) -> None:
+        super().__init__(scope)
+        self.vocab_size, self.hidden_size = vocab_size, hidden_size
+        self._tied, self._scale = tied, scale
+
+    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
+        shape = self.vocab_size, self.hidden_size
+        both = [TensorSpec(f"{name}.weight", shape) for name in (self.name, "lm_head")]
+        return [spec for spec in both if not self._tied or checkpoint.has(spec.name)] or both[:1]
+
+    def load(self, loader: WeightLoader) -> None:
+        # Four bits in the output layer cost far more accuracy than they save memory.
+        format = loader.format and WeightFormat.Q8_0
+        tables = [loader.matrix(spec, format) for spec in self.tensors(loader.checkpoint)]
+        if self._tied and len(tables) == 2 and torch.equal(tables[0].data, tables[1].data):
+            del tables[1]
+        # Popping frees each table as soon as it is packed.
+        packed = [loader.pack(tables.pop(0)) for _ in range(len(tables))]
+        self._embedding, self._head = packed[0], packed[-1]
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """[rows, hidden_size]: what transformers takes as `inputs_embeds`."""
+        return self.kernels.embed(self._embedding, tokens, self._scale)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab_size]."""
+        return self.kernels.logits(hidden, self._head)
+
+
+class PositionEmbedding(Layer):
+    """A learned vector for each position."""
+
+    def __init__(self, scope: Scope, positions: int, hidden_size: int) -> None:
+        super().__init__(scope)
+        self._spec = TensorSpec(f"{self.name}.weight", (positions, hidden_size))
+
+    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
+        return [self._spec]
+
+    def load(self, loader: WeightLoader) -> None:
+        self._table = loader.pack(loader.matrix(self._spec, None))
+
+    def __call__(self, step: StepContext) -> Tensor:
+        return self.kernels.embed(self._table, step.batch.positions)

@@ -1,0 +1,75 @@
+"""Matrix products, with their LoRA adapters and their split over ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloom_executor.layers.base import Layer, Scope, StepContext
+from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_executor.weights.quantization import join
+
+
+class Site(NamedTuple):
+    """A matrix that an adapter can change. `number` is its column of `Adapters.table`."""
+
+    number: int
+    inputs: int
+    outputs: int
+
+
+class Linear(Layer):
+    """One product with several of the checkpoint's matrices, which take the same input, joined by rows.
+
+    `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
+    A rank holds a share of each width. With `sums_ranks`, it holds a share of the inputs instead.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        matrices: Mapping[str, Sequence[int]],
+        inputs: int,
+        bias: bool,
+        transposed: bool,
+        sums_ranks: bool = False,
+    ) -> None:
+        first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
+        super().__init__(scope)
+        self.sites: dict[str, Site] = {}
+        self.next_site: int = first + len(matrices)
+        self._sums_ranks = sums_ranks
+        self._weights: list[TensorSpec] = []
+        self._biases: list[TensorSpec] = []
+        for number, (part, widths) in enumerate(matrices.items(), first):
+            name, outputs, split = (scope / part).name, sum(widths), () if sums_ranks else tuple(widths)
+            self.sites[name] = Site(number, inputs, outputs)
+            weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, sums_ranks)
+            self._weights.append(weight)
+            if bias:
+                self._biases.append(TensorSpec(f"{name}.bias", (outputs,), False, split, sums_ranks))
+
+    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
+        return self._weights + self._biases
+
+    def load(self, loader: WeightLoader) -> None:
+        matrix = join([loader.matrix(spec, loader.format) for spec in self._weights])
+        bias = torch.cat([loader.vector(spec) for spec in self._biases]) if self._biases else None
+        self._weight = loader.pack(matrix, bias)
+
+    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+        y, column = self.kernels.linear(x, self._weight), 0
+        if (adapters := step.batch.adapters) is not None:
+            for site in self.sites.values():
+                self.kernels.add_adapters(y[:, column : column + site.outputs], x, adapters, site.number)
+                column += site.outputs
+        if self._sums_ranks:
+            self.shard.all_reduce(y)
+        return y
+
+
+def by_name(names: Sequence[str], widths: Sequence[int]) -> dict[str, Sequence[int]]:
+    """A checkpoint has either one matrix for each width, or one that joins them all."""
+    return {names[0]: widths} if len(names) == 1 else {n: [w] for n, w in zip(names, widths, strict=True)}

@@ -1,0 +1,39 @@
+"""The feed-forward block."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from tokenloom_executor.layers.base import Layer, Scope, StepContext
+from tokenloom_executor.layers.linear import Linear, by_name
+from tokenloom_kernels.interface import Activation
+
+ActivationName = Literal["silu", "swish", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+
+
+class Mlp(Layer):
+    """down(activation(gate(x)) * up(x)), or down(activation(up(x))) if it isn't `gated`."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        hidden_size: int,
+        inner_size: int,
+        activation: ActivationName,
+        *,
+        gated: bool = True,
+        up: Sequence[str] = ("gate_proj", "up_proj"),
+        down: str = "down_proj",
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(scope)
+        scope.shard.divide(inner_size, "MLP columns")
+        self._activation = Activation.GELU_TANH if activation.startswith("gelu") else Activation.SILU
+        self._gated = gated
+        self._up = Linear(scope, by_name(up, [inner_size] * (1 + gated)), hidden_size, bias, transposed)
+        self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, sums_ranks=True)
+
+    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+        return self._down(self.kernels.activate(self._up(x, step), self._activation, self._gated), step)

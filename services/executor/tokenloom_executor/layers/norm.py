@@ -1,0 +1,36 @@
+"""Norms, which also add a block's output to the residual stream, since one kernel does both."""
+
+from torch import Tensor
+
+from tokenloom_executor.layers.base import Layer, Scope
+from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_kernels.interface import Norm
+
+
+class RmsNorm(Layer):
+    centered = False
+
+    def __init__(self, scope: Scope, size: int, epsilon: float, offset: float = 0.0) -> None:
+        """`offset` is added to the stored weight."""
+        super().__init__(scope)
+        self._epsilon, self._offset = epsilon, offset
+        parts = ["weight", "bias"] if self.centered else ["weight"]
+        self._tensors = [TensorSpec(f"{self.name}.{part}", (size,)) for part in parts]
+
+    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
+        return self._tensors
+
+    def load(self, loader: WeightLoader) -> None:
+        scale, *bias = (loader.vector(spec).to(self.kernels.device) for spec in self._tensors)
+        self.weights = Norm(scale + self._offset, bias[0] if bias else None, self._epsilon, self.centered)
+
+    def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the sum normalized."""
+        return self.kernels.norm(residual, self.weights, update)
+
+
+class LayerNorm(RmsNorm):
+    """Also subtracts the mean, and adds a bias."""
+
+    centered = True

@@ -1,0 +1,53 @@
+"""What a family must provide, and what the runner gets from it."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from tokenloom_executor.cache.specs import CacheLayout
+from tokenloom_executor.layers import Attention, Rotary, Scope, StepContext, TokenEmbedding
+from tokenloom_executor.layers.linear import Linear, Site
+from tokenloom_executor.models.config import ModelConfig
+from tokenloom_executor.weights.gguf_tensors import GgufDialect
+
+
+class Model(ABC):
+    """A family's constructor makes its layers in the given scope, and sets `embedding`."""
+
+    config_class: ClassVar[type[ModelConfig]]
+    # How llama.cpp stores the family, if it does.
+    gguf: ClassVar[GgufDialect | None] = None
+    # A pattern for tensors that checkpoints hold, and that have no part in a text's forward pass.
+    unused_tensors: ClassVar[str | None] = None
+    # Set if activations can overflow float16. CUDA then computes in bfloat16 whatever the weights' type.
+    needs_bfloat16: ClassVar[bool] = False
+
+    embedding: TokenEmbedding
+    # The loader sets the rest. The context is the model's own, or less if the settings ask for less.
+    context_length: int
+    cache_layout: CacheLayout
+    config_digest: bytes
+    # How Embed pools when a request doesn't say: by the mean, or else by the last token.
+    pools_by_mean: bool
+
+    def __init__(self, scope: Scope, config: Any) -> None:
+        self.scope = scope
+
+    @abstractmethod
+    def forward(self, residual: Tensor, step: StepContext) -> Tensor:
+        """From embeddings, which it overwrites, to the hidden states after the last norm."""
+
+    @property
+    def attention_layers(self) -> list[Attention]:
+        return [layer for layer in self.scope.layers if isinstance(layer, Attention)]
+
+    @property
+    def rotaries(self) -> set[Rotary]:
+        return {layer.rotary for layer in self.attention_layers if layer.rotary}
+
+    @property
+    def sites(self) -> dict[str, Site]:
+        """The matrices that an adapter can change, by names such as `layers.0.mlp.up_proj`."""
+        linears = [layer for layer in self.scope.layers if isinstance(layer, Linear)]
+        return {name: site for layer in linears for name, site in layer.sites.items()}

@@ -1,0 +1,82 @@
+"""The commands that only change handles and snapshots, and so need no step."""
+
+from collections.abc import Sequence
+
+from tokenloom.v1 import session_pb2
+from tokenloom_common.failures import bad_field
+from tokenloom_executor.cache.resources import Resource
+from tokenloom_executor.sessions.command import Command
+from tokenloom_executor.sessions.transaction import HandleTable, require_distinct
+
+
+def start(command: Command) -> None:
+    session, request, info = command.session, command.message.start, command.response.session
+    info.CopyFrom(session.shared.describe())
+    info.id = session.name
+    if request.near_snapshot:
+        found = session.shared.snapshots.find(session.tenant, request.near_snapshot, "start.near_snapshot")
+        info.snapshot.CopyFrom(found.description)
+
+
+def allocate(command: Command) -> None:
+    request = command.message.allocate
+    table, handles = command.session.table(request.kind, "allocate.kind"), request.handles
+    command.changes.require_new(table, handles, "allocate.handles")
+    table.pool.require_room(len(handles))
+    for handle in handles:
+        command.changes.bind(table, handle, table.pool.take())
+
+
+def free(command: Command) -> None:
+    request = command.message.free
+    table, _ = _find(command, request, "free")
+    require_distinct(request.handles, "free.handles")
+    for handle in request.handles:
+        command.changes.bind(table, handle, None)
+
+
+def fork(command: Command) -> None:
+    request = command.message.fork
+    table, resources = _find(command, request.source, "fork.source")
+    if len(request.handles) != len(resources):
+        raise bad_field(
+            "fork.handles", f"must have {len(resources)} entries like its source, not {len(request.handles)}"
+        )
+    _share(command, table, request.handles, resources, "fork.handles")
+
+
+def export_snapshot(command: Command) -> None:
+    session, request = command.session, command.message.export_snapshot
+    _, resources = _find(command, request.resources, "export_snapshot.resources")
+    require_distinct(request.resources.handles, "export_snapshot.resources.handles")
+    snapshot = session.shared.snapshots.add(session.tenant, request, resources)
+    command.response.snapshot.CopyFrom(snapshot.description)
+
+
+def import_snapshot(command: Command) -> None:
+    session, request, field = command.session, command.message.import_snapshot, "import_snapshot.first_handle"
+    snapshot = session.shared.snapshots.find(session.tenant, request.name, "import_snapshot.name")
+    handles = range(request.first_handle, request.first_handle + len(snapshot.resources))
+    if handles.stop > 1 << 32:
+        raise bad_field(field, f"leaves no room below 2^32 for the snapshot's {len(handles)} handles")
+    _share(command, session.table(snapshot.description.kind, field), handles, snapshot.resources, field)
+    command.response.snapshot.CopyFrom(snapshot.description)
+
+
+def drop_snapshot(command: Command) -> None:
+    session, name = command.session, command.message.drop_snapshot.name
+    session.shared.snapshots.find(session.tenant, name, "drop_snapshot.name")
+    session.shared.snapshots.drop(session.tenant, name)
+
+
+def _find(command: Command, named: session_pb2.Resources, field: str) -> tuple[HandleTable, list[Resource]]:
+    table = command.session.table(named.kind, f"{field}.kind")
+    return table, command.changes.find(table, named.handles, f"{field}.handles")
+
+
+def _share(
+    command: Command, table: HandleTable, handles: Sequence[int], resources: list[Resource], field: str
+) -> None:
+    command.changes.require_new(table, handles, field)
+    for handle, resource in zip(handles, resources, strict=True):
+        command.changes.bind(table, handle, resource)

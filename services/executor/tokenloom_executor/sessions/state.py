@@ -1,0 +1,52 @@
+"""What a session's commands read and change."""
+
+from tokenloom.v1 import session_pb2
+from tokenloom_common.failures import bad_field
+from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.cache.manager import CacheManager
+from tokenloom_executor.cache.resources import ResourcePool
+from tokenloom_executor.cache.specs import CacheLayout, FullSpec
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.scheduling.sampling import TokenRange
+from tokenloom_executor.sessions.history import History
+from tokenloom_executor.sessions.leases import Leases
+from tokenloom_executor.sessions.snapshots import Snapshots
+from tokenloom_executor.sessions.transaction import HandleTable
+
+MAX_IN_FLIGHT = 256
+
+
+class SharedState:
+    """What all of an executor's sessions have in common."""
+
+    def __init__(self, engine: Engine, settings: ExecutorSettings) -> None:
+        self.engine, self.scheduler = engine, engine.scheduler
+        self.idle_seconds = settings.session_idle_seconds
+        limits = engine.runner.limits
+        self.pages = ResourcePool("page", self.scheduler.cache, int(limits.pages * settings.session_share))
+        # An embedding is never overwritten where it is, so half of the spare states are for the new values.
+        states = CacheManager(CacheLayout.of([FullSpec(0, 0)]), limits.spare_states)
+        self.embeddings = ResourcePool("embedding", states, states.total // 2, first_state=limits.blocks)
+        self.snapshots = Snapshots(settings.snapshot_seconds)
+        self.leases = Leases(engine)
+        # The rows of those open passes that have several, and are still scheduled as decoding.
+        self.small_rows = 0
+
+    def describe(self) -> session_pb2.SessionInfo:
+        return session_pb2.SessionInfo(
+            max_pages=self.pages.quota, max_in_flight=MAX_IN_FLIGHT, idle_timeout_seconds=self.idle_seconds
+        )
+
+
+class SessionState:
+    def __init__(self, shared: SharedState, name: str, tenant: str, token_range: TokenRange) -> None:
+        self.shared, self.name, self.tenant, self.token_range = shared, name, tenant, token_range
+        self.pages, self.embeddings = HandleTable(shared.pages), HandleTable(shared.embeddings)
+        self.history = History()
+
+    def table(self, kind: session_pb2.ResourceKind, field: str) -> HandleTable:
+        if kind == session_pb2.RESOURCE_KIND_KV_PAGE:
+            return self.pages
+        if kind == session_pb2.RESOURCE_KIND_EMBEDDING:
+            return self.embeddings
+        raise bad_field(field, f"must be RESOURCE_KIND_KV_PAGE or RESOURCE_KIND_EMBEDDING, not {kind}")

@@ -1,0 +1,109 @@
+"""A GGUF file's tensors, under transformers' names and in its layout."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import torch
+from gguf import GGMLQuantizationType as GgmlType
+from torch import Tensor
+
+from tokenloom_common.gguf_file import GgufFile
+from tokenloom_executor.weights.checkpoint import Blocks, Checkpoint, Listing, TensorSpec, match_listings
+from tokenloom_executor.weights.quantization import from_ggml
+from tokenloom_kernels.blocks import BLOCK_BYTES
+
+FLOAT_TYPES: dict[int, torch.dtype] = {
+    GgmlType.F32: torch.float32,
+    GgmlType.F16: torch.float16,
+    GgmlType.BF16: torch.bfloat16,
+}
+_QUANTIZED_NAMES = "Q8_0 Q5_0 Q5_1 Q4_0 Q4_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
+_QUANTIZED_TYPES = {GgmlType[name] for name in _QUANTIZED_NAMES.split()}
+# These are settings, and `gguf_config` reads them.
+_ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+
+
+@dataclass(frozen=True)
+class GgufDialect:
+    """What llama.cpp's converter does to one family's checkpoints."""
+
+    architecture: str
+    # It reorders the rows of q and k to rotate neighbouring elements, where we pair a head's two halves.
+    interleaved_rotary: bool = False
+    partial_rotary: bool = False
+    # It has already added this to the norms' weights.
+    norm_offset: float = 0.0
+    epsilon_key: str = "attention.layer_norm_rms_epsilon"
+    # From the config that `gguf_config` made, to the keys that the family needs besides.
+    adjust: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
+
+
+def read_stored(file: GgufFile, name: str) -> Tensor | Blocks:
+    info, listing = file.tensors[name], _checked_listing(file, name)
+    data = torch.empty(_byte_shape(file, name), dtype=torch.uint8)
+    try:
+        with file.path.open("rb") as stream:
+            stream.seek(info.offset)
+            if stream.readinto(data.numpy().data) != data.numel():
+                raise listing.error("was cut short while it was read")
+    except OSError as error:
+        raise listing.error(f"can't be read: {error.strerror}") from error
+    stored: Tensor | Blocks
+    if info.ggml_type in FLOAT_TYPES:
+        stored = floats = data.view(FLOAT_TYPES[info.ggml_type])
+    else:
+        stored = from_ggml(data, GgmlType(info.ggml_type))
+        floats = stored.data.view(torch.float16)[:, :: BLOCK_BYTES[stored.format] // 2]
+    listing.require_finite(floats)
+    return stored
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, file: GgufFile, dialect: GgufDialect, config: dict[str, Any]) -> None:
+        self._file, self._dialect, self._head_size = file, dialect, config["head_dim"]
+        self._listings = {n: _checked_listing(file, n) for n in file.tensors if n not in _ROTARY_TENSORS}
+        architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[dialect.architecture]
+        self._names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._listings
+
+    def check(self, specs: Sequence[TensorSpec]) -> None:
+        shapes = {self._stored_name(spec.name): spec.shape for spec in specs}
+        match_listings(self._file.path, self._listings, shapes)
+
+    def read(self, spec: TensorSpec) -> Tensor | Blocks:
+        stored = read_stored(self._file, self._stored_name(spec.name))
+        if self._dialect.interleaved_rotary and (".q_proj." in spec.name or ".k_proj." in spec.name):
+            order = torch.arange(spec.shape[0]).view(-1, self._head_size // 2, 2).transpose(1, 2).flatten()
+            return stored[order] if isinstance(stored, Tensor) else Blocks(stored.data[order], stored.format)
+        if self._dialect.norm_offset and spec.name.endswith("norm.weight"):
+            assert isinstance(stored, Tensor)
+            return stored.float() - self._dialect.norm_offset
+        return stored
+
+    def _stored_name(self, name: str) -> str:
+        spellings = (prefix + name for prefix in ("model.", "transformer.", ""))
+        found = (self._names.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
+        return next(filter(None, found), name)
+
+
+def _byte_shape(file: GgufFile, name: str) -> tuple[int, ...]:
+    info = file.tensors[name]
+    return gguf.quant_shape_to_byte_shape(info.shape, GgmlType(info.ggml_type))
+
+
+def _checked_listing(file: GgufFile, name: str) -> Listing:
+    info = file.tensors[name]
+    listing = Listing(file.path, name, info.shape)
+    if info.ggml_type not in FLOAT_TYPES and (info.ggml_type not in _QUANTIZED_TYPES or len(info.shape) != 2):
+        kind = next((kind.name for kind in GgmlType if kind == info.ggml_type), info.ggml_type)
+        raise listing.error(f"has the unsupported type {kind}")
+    if 0 in info.shape or info.shape[-1] % gguf.GGML_QUANT_SIZES[GgmlType(info.ggml_type)][0]:
+        raise listing.error(f"has shape {list(info.shape)}, which isn't made of whole blocks")
+    if (end := info.offset + math.prod(_byte_shape(file, name))) > file.size:
+        raise listing.error(f"ends at byte {end}, but the file is truncated at {file.size}")
+    return listing

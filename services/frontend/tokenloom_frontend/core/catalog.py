@@ -1,0 +1,116 @@
+"""The models that this frontend serves."""
+
+import asyncio
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+
+from tokenloom.v1 import inference_pb2
+from tokenloom_common import executor_pb2
+from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.settings import FrontendSettings
+from tokenloom_frontend.executors.discovery import Target, targets_by_model
+from tokenloom_frontend.executors.peer import Dialer
+from tokenloom_frontend.executors.pool import ExecutorPool
+from tokenloom_frontend.executors.routing import PrefixRouter, Router
+from tokenloom_frontend.text import load_text
+from tokenloom_frontend.text.model import TextModel
+
+_REFUSAL_CHECK_SECONDS = 0.5
+
+
+class ServedModel:
+    """Its properties raise NOT_READY until they are known."""
+
+    def __init__(
+        self, settings: FrontendSettings, targets: list[Target], on_change: Callable[[], None]
+    ) -> None:
+        self.name = settings.model
+        self.settings = settings
+        router = PrefixRouter() if settings.routing == "prefix" else Router()
+        self.pool = ExecutorPool(targets, router, on_change)
+        self._text: TextModel | None = None
+
+    @property
+    def text(self) -> TextModel:
+        if self._text is None:
+            raise RequestError("NOT_READY", f"the tokenizer of model {self.name!r} is still loading")
+        return self._text
+
+    @property
+    def welcome(self) -> executor_pb2.Welcome:
+        if self.pool.welcome is None:
+            raise self.not_ready()
+        return self.pool.welcome
+
+    @property
+    def info(self) -> inference_pb2.Model:
+        return self.welcome.model
+
+    def piece(self, token_id: int) -> bytes:
+        """The output layer may have spare rows, and they stand for no text."""
+        pieces = self.text.pieces
+        return pieces[token_id] if token_id < len(pieces) else b""
+
+    def not_ready(self) -> RequestError:
+        return RequestError("NOT_READY", f"no executor of model {self.name!r} is ready")
+
+    async def stats(self) -> list[executor_pb2.GetStatsResponse]:
+        answers = await asyncio.gather(*(peer.stats() for peer in self.pool.peers.values()))
+        for answer in answers:
+            answer.stats.model = self.name
+        return answers
+
+    async def run(self) -> None:
+        loaded: Future[TextModel] = Future()
+        # A daemon, so that a long download can't hold up an exit.
+        threading.Thread(target=self._load, args=[loaded], daemon=True).start()
+        self._text = await asyncio.wrap_future(loaded)
+        await self.pool.run(Dialer(self.settings, self._text))
+
+    def _load(self, loaded: Future[TextModel]) -> None:
+        if loaded.set_running_or_notify_cancel():
+            try:
+                loaded.set_result(load_text(self.settings))
+            except BaseException as error:
+                loaded.set_exception(error)
+
+
+class Catalog:
+    def __init__(self, settings: FrontendSettings, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when an executor becomes ready, or stops being so."""
+        # The flags about text are those of --model.
+        plain = dataclasses.replace(settings, tokenizer=None, chat_template=None, tool_format="auto")
+        self._models = {
+            name: ServedModel(
+                settings if name == settings.model else dataclasses.replace(plain, model=name),
+                targets,
+                on_change,
+            )
+            for name, targets in targets_by_model(settings).items()
+        }
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._models.values())
+
+    def find(self, name: str) -> ServedModel:
+        if not name and len(self._models) == 1:
+            return next(iter(self))
+        if name in self._models:
+            return self._models[name]
+        served = ", ".join(self._models)
+        if not name:
+            raise bad_field("model", f"must be set, to one of {served}")
+        raise RequestError("MODEL", f"model {name[:256]!r} isn't served here, only {served}", field="model")
+
+    async def watch_start(self) -> None:
+        """Until some model is served, a refusal stops the process. After that it would cut callers off."""
+        while all(model.pool.welcome is None for model in self):
+            for model in self:
+                model.pool.check_refusals()
+            await asyncio.sleep(_REFUSAL_CHECK_SECONDS)
+
+    async def stats(self) -> list[executor_pb2.GetStatsResponse]:
+        by_model = await asyncio.gather(*(model.stats() for model in self))
+        return [answer for answers in by_model for answer in answers]

@@ -1,0 +1,130 @@
+"""The calls of InferenceService."""
+
+import asyncio
+
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.failures import RequestError
+from tokenloom_common.field_checks import MAX_MESSAGE_BYTES, check_ids
+from tokenloom_frontend.core import limits, requests
+from tokenloom_frontend.core.call import Call, Caller, Writer
+from tokenloom_frontend.core.catalog import Catalog, ServedModel
+from tokenloom_frontend.core.gate import Gate
+from tokenloom_frontend.core.jobs.generation import GenerateJob
+from tokenloom_frontend.core.jobs.pacer import Pacer
+from tokenloom_frontend.core.jobs.unary import UnaryJob
+from tokenloom_frontend.core.workers import Workers
+from tokenloom_frontend.text.limits import check_count
+
+
+class InferenceCalls:
+    def __init__(self, catalog: Catalog, gate: Gate) -> None:
+        self._catalog = catalog
+        self._gate = gate
+        self._workers = Workers()
+        self._pacer = Pacer()
+
+    async def generate(self, request: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
+        with self._gate.admit(caller, "Generate", request.request_id) as call:
+            generation = await self._prepare(request, call, None)
+            response = pb.GenerateResponse()
+            with generation:
+                await generation.next(response)
+            if generation.error is not None:
+                if not request.return_partial:
+                    raise generation.error
+                call.failure = generation.error.reason
+                response.failure.CopyFrom(generation.error.to_failure())
+            return response
+
+    async def generate_stream(self, request: pb.GenerateRequest, caller: Caller, writer: Writer) -> None:
+        with self._gate.admit(caller, "GenerateStream", request.request_id) as call:
+            generation = await self._prepare(request, call, self._pacer)
+            with generation:
+                last = False
+                while not last:
+                    response = pb.GenerateStreamResponse()
+                    last = await generation.next(response)
+                    await call.write(writer, response)
+            if generation.error is not None:
+                raise generation.error
+
+    async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
+        with self._gate.admit(caller, "Score", request.request_id) as call:
+            model = self._catalog.find(request.model)
+            work = await self._workers.admit(request, requests.scoring, model, call)
+            response = (await UnaryJob(model, call, work).run()).score
+            call.usage = response.usage
+            await self._workers.run(response.ByteSize(), lambda: _add_pieces(response, model))
+            return response
+
+    async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
+        with self._gate.admit(caller, "Embed", request.request_id) as call:
+            model = self._catalog.find(request.model)
+            work = await self._workers.admit(request, requests.embedding, model, call)
+            response = (await UnaryJob(model, call, work).run()).embed
+            call.usage = response.usage
+            return response
+
+    async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
+        with self._gate.admit(caller, "Tokenize"):
+            model = self._catalog.find(request.model)
+            return await self._workers.admit(request, _tokenize, model)
+
+    async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
+        with self._gate.admit(caller, "Detokenize"):
+            model = self._catalog.find(request.model)
+            return await self._workers.admit(request, _detokenize, model)
+
+    async def list_models(self, request: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:
+        with self._gate.admit(caller, "ListModels", kind="look"):
+            known = [model for model in self._catalog if model.pool.welcome is not None]
+            if not known:
+                raise RequestError("NOT_READY", "no executor has been ready yet")
+            return pb.ListModelsResponse(models=await asyncio.gather(*map(_describe, known)))
+
+    async def _prepare(self, request: pb.GenerateRequest, call: Call, pacer: Pacer | None) -> GenerateJob:
+        model = self._catalog.find(request.model)
+        work, assemblers = await self._workers.admit(request, requests.generation, model, call)
+        if pacer is None:
+            limits.check_answer_size(work, len(assemblers), model.info)
+        return GenerateJob(model, call, work, assemblers, pacer)
+
+
+def _add_pieces(response: pb.ScoreResponse, model: ServedModel) -> None:
+    for result in response.results:
+        for token in result.tokens:
+            for entry in (token, *token.top):
+                entry.piece = model.piece(entry.token_id)
+
+
+def _vocab_size(model: ServedModel) -> int:
+    """Text needs no executor."""
+    return model.info.vocab_size if model.pool.welcome else len(model.text.pieces)
+
+
+def _tokenize(request: pb.TokenizeRequest, model: ServedModel) -> pb.TokenizeResponse:
+    check_ids(request.prompt.tokens.ids, _vocab_size(model), "prompt")
+    encoded = model.text.encode(request.prompt, "prompt")
+    return pb.TokenizeResponse(token_ids=encoded.ids, rendered=encoded.rendered)
+
+
+def _detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeResponse:
+    check_count("token_ids", len(request.token_ids), limits.MAX_INPUT_TOKENS, "ids")
+    check_ids(request.token_ids, _vocab_size(model), "token_ids")
+    return pb.DetokenizeResponse(text=model.text.decode(request.token_ids, request.keep_special_tokens))
+
+
+async def _describe(model: ServedModel) -> pb.Model:
+    described = pb.Model()
+    described.CopyFrom(model.info)
+    described.name = model.name
+    described.eos_token_ids[:] = model.text.eos_ids
+    described.limits.max_message_bytes = MAX_MESSAGE_BYTES
+    described.limits.max_choices = limits.MAX_CHOICES
+    described.limits.max_inputs = limits.MAX_INPUTS
+    # A request may land on any executor, so this promises only what all of them keep.
+    welcomes = [peer.tokens.welcome for peer in model.pool.ready if peer.tokens.welcome]
+    described.reproducible &= all(welcome.model.reproducible for welcome in welcomes)
+    adapters = [set(found.adapters) for found in (await model.pool.discover()).values()]
+    described.adapters[:] = sorted(set.intersection(*adapters)) if adapters else []
+    return described

@@ -1,0 +1,53 @@
+"""The call of SessionService."""
+
+import asyncio
+
+from tokenloom.v1 import session_pb2
+from tokenloom_common.failures import RequestError
+from tokenloom_frontend.core.call import Caller, Writer
+from tokenloom_frontend.core.catalog import Catalog, ServedModel
+from tokenloom_frontend.core.gate import Gate
+from tokenloom_frontend.core.jobs.session import Reader, SessionRelay
+from tokenloom_frontend.executors.peer import Peer
+
+
+class SessionCalls:
+    def __init__(self, catalog: Catalog, gate: Gate) -> None:
+        self._catalog = catalog
+        self._gate = gate
+
+    async def open(self, reader: Reader, caller: Caller, writer: Writer) -> None:
+        with self._gate.admit(caller, "Open") as call:
+            # The first request says which executor the session must live on.
+            first = await self._read_first(reader)
+            if first is None:
+                return
+            model = self._catalog.find(first.start.model)
+            if first.HasField("start"):
+                first.start.ClearField("model")
+            link = (await _choose(model, call.tenant, first.start.near_snapshot)).bulk
+            assert link.welcome is not None
+            relay = SessionRelay(call, link, link.welcome.session_limits.max_in_flight)
+            await relay.run(first, reader, writer)
+
+    async def _read_first(self, reader: Reader) -> session_pb2.OpenRequest | None:
+        """No executor knows of the session yet, so none would end it for being idle."""
+        welcomes = [model.pool.welcome for model in self._catalog if model.pool.welcome]
+        if not welcomes:
+            raise RequestError("NOT_READY", "no executor has been ready yet")
+        seconds = max(welcome.session_limits.idle_timeout_seconds for welcome in welcomes)
+        try:
+            async with asyncio.timeout(seconds):
+                return await reader()
+        except TimeoutError:
+            raise RequestError("IDLE", f"the session sent no request in {seconds} s") from None
+
+
+async def _choose(model: ServedModel, tenant: str, snapshot: str) -> Peer:
+    """If no executor holds the snapshot, the chosen one says so in its answer to Start."""
+    found = await model.pool.discover(snapshot, tenant) if snapshot else {}
+    holders = {peer for peer, answer in found.items() if answer.has_snapshot}
+    ready = [peer for peer in model.pool.ready if peer.ready]
+    if not ready:
+        raise model.not_ready()
+    return min(ready, key=lambda peer: (peer not in holders, peer.load))

@@ -1,1 +1,0 @@
-"""The public gRPC services, and what every call goes through."""
