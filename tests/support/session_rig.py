@@ -132,18 +132,19 @@ class SessionRunner(ToyRunner):
     def _forward(self, plan):
         for edit in plan.edits:
             self._edit(edit)
-        states = {}
-        for row, slot, _, listed in self._rows(plan):
-            *earlier, own = (
-                listed[each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE for each in range(slot + 1)
-            )
+        for row, slot, spec, listed in self._rows(plan):
+            seen = range(max(0, slot + 1 - getattr(spec, "window", slot + 1)), slot + 1)
+            *earlier, own = (listed[each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE for each in seen)
             value = max(0, self._drawn[plan.awaited[row]]) if row in plan.awaited else plan.tokens[row]
             if row in plan.input_states:
                 value = self._read(self._states, plan.input_states[row])
             start, count = plan.masks.get(row, (0, 0))
             context = [self._read(self._cache, place) for place in earlier]
-            result = toy_row(value, plan.positions.get(row, slot), context, plan.lists[start : start + count])
-            assert states.setdefault(row, result) == result or self.stray_reads, "the groups disagree"
+            # The group with no window comes first, and gives the result. The others must hold the same slots.
+            if not hasattr(spec, "window"):
+                whole = context
+                result = toy_row(value, plan.positions.get(row, slot), whole, plan.lists[start:][:count])
+            assert context == whole[seen[0] :] or self.stray_reads, "the groups disagree"
             self._cache[own], self._states[self.limits.first_row_state + row] = result
         for target, source in plan.saves.items():
             self._states[target] = self._states[source]

@@ -107,8 +107,8 @@ class _LongRope(_SharpenedRope):
 
 
 def parse_rope(kind: object, values: dict[str, Any], prefix: str) -> RopeConfig:
-    kinds = {"linear": _LinearRope, "llama3": _Llama3Rope, "yarn": _YarnRope, "longrope": _LongRope}
-    return choose({"default": RopeConfig, **kinds}, f"{prefix}rope_type", kind).parse(values, prefix)
+    kinds = {"default": RopeConfig, "linear": _LinearRope, "llama3": _Llama3Rope, "yarn": _YarnRope}
+    return choose({**kinds, "longrope": _LongRope}, f"{prefix}rope_type", kind).parse(values, prefix)
 
 
 def _divide(frequencies: Tensor, key: str, divisors: list[float]) -> Tensor:

@@ -77,7 +77,7 @@ class DecoderConfig(ModelConfig):
             "partial_rotary_factor": parameters.get("partial_rotary_factor", self.partial_rotary_factor),
             "max_position_embeddings": length,
             "original_max_position_embeddings": length,
-        } | section
+        } | {key: value for key, value in section.items() if value is not None}
         if self.original_max_position_embeddings:
             values["original_max_position_embeddings"] = self.original_max_position_embeddings
         prefix, kind = "rope_scaling." if scaling else "rope_parameters.", values["rope_type"] or "default"
