@@ -6,24 +6,19 @@ from typing import Annotated
 import typer
 
 import tokenloom
-from tokenloom_cli import chat, health, services, stats
 from tokenloom_cli.bench.command import bench
+from tokenloom_cli.chat import chat
 from tokenloom_cli.flags import GroupedCommand
+from tokenloom_cli.health import health
+from tokenloom_cli.services import executor, frontend, up
+from tokenloom_cli.stats import stats
 from tokenloom_common.failures import StartupError
 
 # Typer's own tracebacks can print local variables, and those hold prompts.
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (
-    services.up,
-    services.frontend,
-    services.executor,
-    chat.chat,
-    health.health,
-    stats.stats,
-    bench,
-):
+for command in (up, frontend, executor, chat, health, stats, bench):
     app.command(cls=GroupedCommand)(command)
 
 
@@ -33,12 +28,11 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """An LLM inference service over gRPC."""
 
 

@@ -2,7 +2,7 @@
 
 from google.rpc import code_pb2
 
-from tokenloom.v1 import common_pb2
+from tokenloom.v1.common_pb2 import Failure
 
 # As common.proto lists them.
 _REASONS = {
@@ -33,13 +33,11 @@ class RequestError(Exception):
         self.code = code or _USUAL_CODE[reason]
         self.metadata = {key: str(value) for key, value in metadata.items()}
 
-    def to_failure(self) -> common_pb2.Failure:
-        return common_pb2.Failure(
-            code=self.code, message=self.message, reason=self.reason, metadata=self.metadata
-        )
+    def to_failure(self) -> Failure:
+        return Failure(code=self.code, message=self.message, reason=self.reason, metadata=self.metadata)
 
     @classmethod
-    def from_failure(cls, failure: common_pb2.Failure) -> "RequestError":
+    def from_failure(cls, failure: Failure) -> "RequestError":
         return cls(failure.reason, failure.message, failure.code, **failure.metadata)
 
 

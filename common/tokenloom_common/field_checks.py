@@ -9,6 +9,7 @@ from tokenloom.v1 import common_pb2
 from tokenloom_common.failures import bad_field
 
 MAX_MESSAGE_BYTES = 32 << 20
+MAX_NOISE_SEEDS = 1024
 MAX_NAME_LENGTH = 256
 
 _SAMPLING_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {

@@ -100,9 +100,7 @@ class ModelFiles:
             if status == HTTPStatus.NOT_FOUND or (status is None and known):
                 self._offline = status is None
                 return None
-            raise StartupError(
-                f"{unknown}: it isn't cached, and the hub refused or is unreachable"
-            ) from error
+            raise StartupError(f"{unknown}: it isn't cached, and the hub refused or didn't reply") from error
         except errors.GatedRepoError as error:
             raise StartupError(f"model {self.name!r} is gated: accept its terms and set HF_TOKEN") from error
         except errors.EntryNotFoundError:

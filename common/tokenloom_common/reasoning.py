@@ -55,8 +55,8 @@ class ReasoningTags:
             reasoning, closed, text = text.partition(self.closing)
             if not closed:
                 tails = (reasoning[-length:] for length in range(len(self.closing) - 1, 0, -1))
-                held = (
-                    next(filter(self.closing.startswith, tails), "") if self.closing[0] in reasoning else ""
+                held = next(
+                    filter(self.closing.startswith, tails if self.closing[0] in reasoning else ()), ""
                 )
                 return ReasoningState(phase, held), reasoning.removesuffix(held), ""
         if GAP.startswith(text):

@@ -23,9 +23,7 @@ _operation = flag_group("Limits and monitoring")
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
     model: str = _model(MISSING, "A Hugging Face model's name, a folder or a .gguf file.")
-    random_weights: bool = _model(
-        False, "For benchmarks: seeded weights and a synthetic tokenizer, from config.json alone."
-    )
+    random_weights: bool = _model(False, "For benchmarks: make up the weights and the tokenizer.")
     log_level: Literal["debug", "info", "warning", "error"] = _operation("info", "The least to log.")
     log_format: Literal["text", "json"] = _operation("text", "How log lines are written.")
     drain_seconds: float = _operation(20.0, "How long open calls may go on after SIGTERM or Ctrl-C.", min=0)
@@ -42,9 +40,7 @@ class ServerSettings(ServiceSettings):
     port: int
     tls_cert: str | None = _access(None, "Serve TLS with this PEM certificate chain.")
     tls_key: str | None = _access(None, "The PEM private key of --tls-cert.")
-    tls_client_ca: str | None = _access(
-        None, "Mutual TLS: admit only callers with a certificate from an authority in this PEM file."
-    )
+    tls_client_ca: str | None = _access(None, "Require a client certificate from a CA in this PEM file.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,18 +78,12 @@ class FrontendSettings(ServerSettings):
 @dataclass(frozen=True, kw_only=True)
 class ExecutorSettings(ServerSettings):
     port: int = _network(50052, "The port to listen on.", min=1, max=65535)
-    context_length: int | None = _model(
-        None, "The most tokens of prompt and output together. Default: the model's own.", min=2
-    )
+    context_length: int | None = _model(None, "Serve a shorter context than the model's own.", min=2)
     quantize: Literal["none", "q8_0", "q4_0"] = _model("none", "Quantize float weights as they load.")
     adapter_dir: str | None = _model(None, "A folder of PEFT LoRA folders, loaded on first use.")
     device: Literal["auto", "cpu", "cuda"] = _device("auto", "auto takes a GPU if one is usable.")
-    kernels: Literal["auto", "reference"] = _device(
-        "auto", "auto takes the device's own kernels; reference serves with plain torch."
-    )
-    reproducible: bool = _device(
-        False, "On CUDA, give a request the same bits whatever else is running. Always so on a CPU."
-    )
+    kernels: Literal["auto", "reference"] = _device("auto", "reference serves with plain torch.")
+    reproducible: bool = _device(False, "Give the same bits in any batch on CUDA, as a CPU always does.")
     kv_pages: int | None = _device(
         None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1
     )
@@ -103,15 +93,11 @@ class ExecutorSettings(ServerSettings):
     max_batch_tokens: int | None = _batching(
         None, "The most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.", min=1
     )
-    speculate: str | None = _batching(
-        None, "Draft tokens from the request's own text (ngram) or with a smaller model (its name)."
-    )
+    speculate: str | None = _batching(None, "How to draft tokens: ngram, or a smaller model's name.")
     policy: Literal["latency", "balanced", "throughput"] = _batching(
         "balanced", "How much prefill may share a step with decoding."
     )
-    session_share: float = _sessions(
-        0.5, "The share of KV pages that sessions and snapshots may hold.", min=0, max=0.9
-    )
+    session_share: float = _sessions(0.5, "The share of KV pages that sessions may hold.", min=0, max=0.9)
     session_idle_seconds: int = _sessions(300, "A session that is silent this long ends.", min=1, max=2**31)
     snapshot_seconds: int = _sessions(3600, "The longest that a snapshot may live.", min=1, max=2**31)
     step_timeout_seconds: float = _operation(120.0, "If a step takes longer, the executor exits.", min=1)

@@ -53,9 +53,7 @@ def adjusted_scores(logits: Floats, settings: np.void, lists: Ints) -> Floats:
     scores = scores.clip(-SCORE_LIMIT, SCORE_LIMIT)
     output = history[settings["prompt_count"] :]
     written, counts = np.unique(output[known(output)], return_counts=True)
-    scores[written] -= (
-        settings["frequency_penalty"] * counts.astype(np.float32) + settings["presence_penalty"]
-    )
+    scores[written] -= settings["frequency_penalty"] * np.float32(counts) + settings["presence_penalty"]
     return np.where(banned, np.float32(-np.inf), scores.clip(-SCORE_LIMIT, SCORE_LIMIT))
 
 

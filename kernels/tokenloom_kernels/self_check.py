@@ -58,16 +58,16 @@ class Comparison:
         values = torch.randn(shape, generator=self.generator)
         return values.to(self.kernels.device, dtype or self.kernels.dtype)
 
-    def expect(self, kernel: str, got: Tensor, wanted: Tensor, exactly: bool = False) -> None:
-        if got.shape != wanted.shape:
+    def expect(self, kernel: str, got: Tensor, expected: Tensor, exactly: bool = False) -> None:
+        if got.shape != expected.shape:
             raise KernelMismatch(f"the {self.kernels.name} kernel {kernel} gave the wrong shape")
-        got, wanted = got.float(), wanted.float()
-        allowed = 0 if exactly else self.tolerance * (wanted.abs() + wanted.square().mean().sqrt())
-        wrong = ~((got - wanted).abs() <= allowed)
+        got, expected = got.float(), expected.float()
+        allowed = 0 if exactly else self.tolerance * (expected.abs() + expected.square().mean().sqrt())
+        wrong = ~((got - expected).abs() <= allowed)
         if wrong.any():
             raise KernelMismatch(
                 f"the {self.kernels.name} kernel {kernel} differs from the reference in {int(wrong.sum())} "
-                f"of {wrong.numel()} values: {got[wrong][0]:.6g} should be {wanted[wrong][0]:.6g}"
+                f"of {wrong.numel()} values: {got[wrong][0]:.6g} should be {expected[wrong][0]:.6g}"
             )
 
     def products(self, rows: Sequence[int], outputs: int, inputs: int, format: WeightFormat | None) -> None:
@@ -85,8 +85,8 @@ class Comparison:
                 got = getattr(self.kernels, name)(x, ours)
                 self.expect(f"{name} ({ours.format.name})", got, self.reference.linear(x.float(), theirs))
         ids = self._ints([outputs - 1, 0, outputs // 2])
-        wanted = self.reference.embed(theirs, ids, 3.0)
-        self.expect(f"embed ({ours.format.name})", self.kernels.embed(ours, ids, 3.0), wanted)
+        expected = self.reference.embed(theirs, ids, 3.0)
+        self.expect(f"embed ({ours.format.name})", self.kernels.embed(ours, ids, 3.0), expected)
 
     def adapters(self, inputs: int, outputs: int, ranks: tuple[int, int] = (3, 20)) -> None:
         second = -(-ranks[0] * (inputs + outputs) // 16) * 16
@@ -94,10 +94,10 @@ class Comparison:
         table = self._ints([0, 0, 0, 0, 0, 0, 0, ranks[0], 0, 0, second, ranks[1]]).view(3, 2, 2)
         adapters = Adapters(self._ints([2, 0, 1, 1, 2]), table, memory)
         x, y = self.random(5, inputs), self.random(5, outputs + 16)
-        wanted = y.to(torch.float32, copy=True)
+        expected = y.to(torch.float32, copy=True)
         self.kernels.add_adapters(y[:, 8:-8], x, adapters, 1)
-        self.reference.add_adapters(wanted[:, 8:-8], x.float(), adapters, 1)
-        self.expect("add_adapters", y, wanted)
+        self.reference.add_adapters(expected[:, 8:-8], x.float(), adapters, 1)
+        self.expect("add_adapters", y, expected)
 
     def norm(self, width: int) -> None:
         for centered, added in product((False, True), repeat=2):
@@ -112,21 +112,21 @@ class Comparison:
     def activate(self, width: int) -> None:
         for activation, gated in product(Activation, (False, True)):
             x = self.random(3, 2 * width) * 2
-            wanted = self.reference.activate(x.float(), activation, gated)
-            self.expect("activate", self.kernels.activate(x, activation, gated), wanted)
+            expected = self.reference.activate(x.float(), activation, gated)
+            self.expect("activate", self.kernels.activate(x, activation, gated), expected)
 
     def copies(self, heads: Heads) -> None:
         targets, sources = self._ints([4, 0]), self._ints([1, 3])
         for width in (72, 3):
             target, source = self.random(2, 5, width)
-            wanted = target.clone()
+            expected = target.clone()
             self.kernels.copy_rows(target, targets, source, sources)
-            self.reference.copy_rows(wanted, targets, source, sources)
-            self.expect("copy_rows", target, wanted, exactly=True)
-        cache, wanted = self.caches(5, heads, layers=2)
+            self.reference.copy_rows(expected, targets, source, sources)
+            self.expect("copy_rows", target, expected, exactly=True)
+        cache, expected = self.caches(5, heads, layers=2)
         self.kernels.copy_pages(cache, targets, sources)
-        self.reference.copy_pages(wanted, targets, sources)
-        self._expect_cache("copy_pages", cache, wanted, exactly=True)
+        self.reference.copy_pages(expected, targets, sources)
+        self._expect_cache("copy_pages", cache, expected, exactly=True)
 
     def caches(self, pages: int, heads: Heads, layers: int = 1) -> tuple[Tensor, Tensor]:
         """The set's cache and the reference's, with the same random contents."""
@@ -141,12 +141,12 @@ class Comparison:
         scales = 1 + self.random(2, heads.size, dtype=torch.float32) / 4
         norms = (Norm(scales[0], None, 0.1, False), Norm(scales[1], None, 0.5, False)) if head_norms else None
         qkv = self.random(len(batch.slots), (heads.queries + 2 * heads.keys) * heads.size)
-        wanted = qkv.to(torch.float32, copy=True)
+        expected = qkv.to(torch.float32, copy=True)
         ours, theirs = self.caches(pages, heads)
         self.kernels.rotate_and_store(qkv, rotary, ours[0], batch, heads, norms)
-        self.reference.rotate_and_store(wanted, rotary, theirs[0], batch, heads, norms)
+        self.reference.rotate_and_store(expected, rotary, theirs[0], batch, heads, norms)
         queries = (slice(int(batch.pass_starts[-1])), slice(heads.queries * heads.size))
-        self.expect("rotate_and_store", qkv[queries], wanted[queries])
+        self.expect("rotate_and_store", qkv[queries], expected[queries])
         self._expect_cache("rotate_and_store", ours, theirs)
 
     def attend(self, batch: Batch, pages: int, heads: Heads) -> None:
@@ -154,26 +154,22 @@ class Comparison:
         width, real = heads.queries * heads.size, int(batch.pass_starts[-1])
         queries = self.random(len(batch.slots), width + 16)[:, :width]
         got = self.kernels.attend(queries, ours[0], batch, heads)
-        wanted = self.reference.attend(queries.float(), theirs[0], batch, heads)
-        self.expect("attend", got[:real], wanted[:real])
-        self.expect("attend", got[real:] * 0, wanted[real:], exactly=True)
+        expected = self.reference.attend(queries.float(), theirs[0], batch, heads)
+        self.expect("attend", got[:real], expected[:real])
+        self.expect("attend", got[real:] * 0, expected[real:], exactly=True)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> None:
         settings, lists = make_settings(draws, logits.shape[1], self.kernels.device)
         ours, theirs = self._ints([0]).repeat(2, len(draws), SAMPLE_RESULT.itemsize // 4)
         self.reference.sample(logits, settings, lists, theirs)
         self.kernels.sample(logits.clone(), settings, lists, ours)
-        got, wanted = (results.cpu().numpy().view(SAMPLE_RESULT)[:, 0] for results in (ours, theirs))
+        got, expected = (results.cpu().numpy().view(SAMPLE_RESULT)[:, 0] for results in (ours, theirs))
         for row, draw in enumerate(draws):
-            asked = int(draw.numbers.get("logprob_count", 0)) if wanted["token"][row] >= 0 else 0
+            asked = int(draw.numbers.get("logprob_count", 0)) if expected["token"][row] >= 0 else 0
             listed = int(min(max(asked - 1, 0), draw.numbers.get("token_count", logits.shape[1])))
-            for field, count in (
-                ("token", 1),
-                ("logprob", asked),
-                ("top_ids", listed),
-                ("top_logprobs", listed),
-            ):
-                our, their = (torch.tensor(each[field][row]).view(-1)[:count] for each in (got, wanted))
+            counts = {"token": 1, "logprob": asked, "top_ids": listed, "top_logprobs": listed}
+            for field, count in counts.items():
+                our, their = (torch.tensor(each[field][row]).view(-1)[:count] for each in (got, expected))
                 if not torch.allclose(our.double(), their.double(), rtol=0, atol=1e-4):
                     raise KernelMismatch(
                         f"the {self.kernels.name} kernel sample differs from the reference in row {row}'s "

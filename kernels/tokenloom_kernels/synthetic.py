@@ -47,9 +47,7 @@ def make_batch(passes: Sequence[Pass], device: torch.device, padding: int = 0) -
     starts += [len(rows)] * (len(rows) + padding + 1 - len(starts))
     rows += [(0, 0, 0, PADDING_SLOT, 0, 0, 0)] * padding
     columns = dict(zip(_ROW_FIELDS, zip(*rows, strict=True), strict=True), pass_starts=starts, lists=lists)
-    tensors = {
-        name: torch.tensor(values, dtype=torch.int32, device=device) for name, values in columns.items()
-    }
+    tensors = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in columns.items()}
     return Batch(**tensors, adapters=None)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 import tokenloom
-from tests.support.processes import Service, free_port, wait_until
+from tests.support.processes import TOKENLOOM, Service, free_port, wait_until
 from tests.support.tools import ROOT
 
 
@@ -123,3 +124,12 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
         make.wait(60)
     assert len(children) == 2 and all_gone(children.values())
     assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.parametrize("command", ["up", "frontend", "executor"])
+def test_help_lists_every_flag_under_a_group(command):
+    text = subprocess.check_output([*TOKENLOOM, command, "--help"], text=True)
+    sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", text, re.M)
+    groups = {title: re.findall(r"^  (--[\w-]+)", lines, re.M) for title, lines in sections}
+    assert groups["Options"] == ["--help"]
+    assert "--model" in groups["Model"] and "--tls-cert" in groups["TLS and access"]

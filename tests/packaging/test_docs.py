@@ -12,8 +12,8 @@ from tokenloom_kernels.layout import MAX_TOP_LOGPROBS
 API = (ROOT / "docs/api.md").read_text()
 
 
-def section(title):
-    return API.split(f"\n## {title}\n")[1].split("\n## ")[0]
+def section(title, page=API):
+    return page.split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
 def test_every_rpc_field_and_enum_value_is_described():
@@ -43,11 +43,23 @@ def test_the_errors_are_those_of_the_protos():
 
 
 def test_the_limits_are_those_of_the_code():
-    limits = [field_checks.MAX_MESSAGE_BYTES, MAX_TOP_LOGPROBS, field_checks.MAX_NAME_LENGTH]
-    for module in core_limits, text_limits:
+    limits = [MAX_TOP_LOGPROBS]
+    for module in field_checks, core_limits, text_limits:
         limits += [value for name, value in vars(module).items() if name.startswith("MAX_")]
-    stated = [int(text.replace(",", "")) for text in re.findall(r"\| ([\d,]+) \|$", section("Limits"), re.M)]
+    table = section("Requests", (ROOT / "docs/limits.md").read_text())
+    stated = [int(text.replace(",", "")) for text in re.findall(r"\| ([\d,]+) \|$", table, re.M)]
     assert sorted(stated) == sorted(limits)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+                assert anchor in anchors, (page.name, path, anchor)
 
 
 def test_the_client_page_runs(smol_stack, capsys):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.support.calls import SECONDS, join, read_all, refusal, request
+from tests.support.calls import SECONDS, at_once, refusal, request
 from tests.support.processes import stack, wait_until
 from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
@@ -31,11 +31,6 @@ def eight_requests():
         request(prompt, 40, seed, SETTINGS[seed % 4], {"ignore_eos": True}, logprobs=2)
         for seed, prompt in enumerate(prompts)
     ]
-
-
-def at_once(service, messages):
-    streams = [service.inference.GenerateStream(message, timeout=SECONDS) for message in messages]
-    return [join(read_all(stream)[0]) for stream in streams]
 
 
 def test_alone_cached_batched_chunked_and_preempted(smol_stack, cramped):

@@ -63,6 +63,11 @@ def join(messages):
     return whole
 
 
+def at_once(service, messages):
+    streams = [service.inference.GenerateStream(message, timeout=SECONDS) for message in messages]
+    return [join(read_all(stream)[0]) for stream in streams]
+
+
 def all_stats(service, **options):
     return service.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=SECONDS, **options).executors
 

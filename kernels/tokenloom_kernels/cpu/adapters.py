@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..interface import Adapters
 from .emit import Value, Variable, loop
-from .native import Halves, Ints, Matrix, Words, emitted, operation, read, row_of, share
+from .native import Arguments, Halves, Ints, Matrix, emitted, operation, read, row_of, share
 from .tape import Recorder
 from .vectors import chunks, fma, prefetch, reduce, smaller, splat
 
@@ -60,8 +60,8 @@ def _project_up(y: Value, thin: Value, up: Value, rank: Value, outputs: Value) -
 
 
 @operation
-def _adapt(words: Words, task: int, thread: int) -> None:
-    job = read(Adapting, words)
+def _adapt(args: Arguments, task: int, thread: int) -> None:
+    job = read(Adapting, args)
     thin = row_of(job.scratch, thread)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):

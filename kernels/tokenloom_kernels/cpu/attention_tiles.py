@@ -84,9 +84,8 @@ def score(scores: Value, queries: Any, count: Value, head: Head, span: Span) -> 
         rows = [row_of(queries, n) for n in range(height)]
         for page in loop(first, end, tiling.width(height)):
             pages = [smaller(page + n, end - 1) for n in range(tiling.width(height))]
-            sums = float_tile(
-                rows, [_keys(head, n).to(I8) for n in pages], WeightFormat.F16, head.size, ahead
-            )
+            keys = [_keys(head, n).to(I8) for n in pages]
+            sums = float_tile(rows, keys, WeightFormat.F16, head.size, ahead)
             for n, row in enumerate(sums):
                 for total, each in zip(row, pages, strict=True):
                     store(scores + (n * SPAN + each * PAGE_SIZE - span.start), total)

@@ -14,7 +14,7 @@ from ..interface import WeightFormat
 from .emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
 from .float_tiles import Lookahead
 from .integer_dots import add_quads, dot_pairs, total_of_quads
-from .native import Matrix, Words, emitted, operation, read, row_of, share
+from .native import Arguments, Matrix, emitted, operation, read, row_of, share
 from .panels import FORMATS, SCALE_BYTES, block_scales
 from .tape import Recorder
 from .unit import LANES
@@ -83,9 +83,7 @@ def _round_row(target: Value, x: Value, inputs: Value, format: Value) -> None:
             low, high = (magnitude(half).cast("bitcast", I32) for half in halves)
             largest = reduce(larger(low, high), larger).cast("bitcast", F32)
             factor = select(largest > 1e-30, limit / largest, 0.0)
-            low, high = (
-                fma(half, factor, ROUNDER).cast("bitcast", I32).cast("trunc", kind) for half in halves
-            )
+            low, high = (fma(x, factor, ROUNDER).cast("bitcast", I32).cast("trunc", kind) for x in halves)
             block.to(F32)[SCALE] = largest * (1 / limit)
             block[OFFSET] = reduce(low.cast("sext", I32) + high.cast("sext", I32)) * -8
             store((block + INTEGERS).to(kind), low)
@@ -102,8 +100,8 @@ class Rounding(NamedTuple):
 
 
 @operation
-def _round(words: Words, task: int, thread: int) -> None:
-    job = read(Rounding, words)
+def _round(args: Arguments, task: int, thread: int) -> None:
+    job = read(Rounding, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
         _round_row(row_of(job.result, row), row_of(job.x, row), job.inputs, job.format)

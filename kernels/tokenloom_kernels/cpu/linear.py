@@ -10,7 +10,7 @@ from ..interface import Weight, WeightFormat
 from .emit import Variable, cases, loop, unit, when
 from .float_tiles import Lookahead, float_tile
 from .integer_tiles import integer_tile, round_inputs
-from .native import Bytes, Floats, Matrix, Words, emitted, operation, present, read, row_of, share
+from .native import Arguments, Bytes, Floats, Matrix, emitted, operation, present, read, row_of, share
 from .panels import FORMATS
 from .tape import Recorder
 from .unit import HOST, LANES, Tiling, Unit
@@ -82,16 +82,15 @@ def _multiply_tile(job: Product, tile: Tile, ahead: Lookahead) -> None:
 
 
 @operation
-def _multiply(words: Words, task: int, thread: int) -> None:
-    job = read(Product, words)
+def _multiply(args: Arguments, task: int, thread: int) -> None:
+    job = read(Product, args)
     first_tile, end_tile = share(job.tiles, job.bands, task // job.parts)
     first, end = share(job.panels, job.parts, task % job.parts)
     steps = (end - first + job.streams - 1) // job.streams
     tiles = end_tile - first_tile
     # Several tiles fetch the next panel between them, so that memory is busy while they all compute.
-    start, portion = (
-        (PREFETCH_BYTES // job.streams, 0) if tiles == 1 else (job.panel_bytes, job.panel_bytes // tiles)
-    )
+    start = PREFETCH_BYTES // job.streams if tiles == 1 else job.panel_bytes
+    portion = 0 if tiles == 1 else job.panel_bytes // tiles
     pace = (CACHE_LINE + tiles - 1) // tiles
     for step in range(steps):
         for n in range(tiles):
@@ -116,9 +115,8 @@ def linear(recorder: Recorder, x: Tensor, weight: Weight) -> Tensor:
         work = max(rows, FREE_ROWS) * inputs * weight.outputs // bands
         parts = min(_parts(work, recorder.threads), math.ceil(panels / streams))
         matrix = weight.data, weight.bias, FORMATS.index(weight.format), inputs, panels, panel_bytes
-        recorder.run(
-            _multiply, bands * parts, Product(result, x, *matrix, rows, tiles, bands, parts, streams)
-        )
+        job = Product(result, x, *matrix, rows, tiles, bands, parts, streams)
+        recorder.run(_multiply, bands * parts, job)
     return result if panels * LANES == weight.outputs else result[:, : weight.outputs]
 
 

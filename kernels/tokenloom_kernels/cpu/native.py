@@ -1,6 +1,6 @@
 """Joins Python, Numba and emitted code.
 
-An operation is a C function of (words, task, thread). The words are a job: a NamedTuple that Python fills
+An operation is a C function of (args, task, thread). The args are a job: a NamedTuple that Python fills
 with tensors and numbers, and that `read` gives back to the compiled code as pointers and numbers.
 """
 
@@ -30,7 +30,7 @@ Floats = Annotated[Any, torch.float32, types.CPointer(types.float32)]
 Halves = Annotated[Any, torch.float16, types.CPointer(types.int16)]
 Ints = Annotated[Any, torch.int32, types.CPointer(types.int32)]
 Bytes = Annotated[Any, torch.uint8, types.CPointer(types.int8)]
-Words = Annotated[Any, torch.int64, types.CPointer(types.int64)]
+Arguments = Annotated[Any, torch.int64, types.CPointer(types.int64)]
 # A tensor of activations in Python, and `Rows` in compiled code.
 Matrix = Annotated[Any, torch.float32, types.NamedTuple([types.CPointer(types.float32), types.int64], Rows)]
 
@@ -113,8 +113,8 @@ def share(count: int, parts: int, part: int) -> tuple[int, int]:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def read(_typing: Any, job: Any, words: Any) -> Any:
-    """read(JobClass, words), in compiled code."""
+def read(_typing: Any, job: Any, args: Any) -> Any:
+    """read(JobClass, args), in compiled code."""
     numbers = {int: types.int64, float: types.float32}
     kinds = [numbers.get(kind) or get_args(kind)[2] for kind in job.instance_class.__annotations__.values()]
     result = types.BaseTuple.from_types(kinds, job.instance_class)
@@ -122,7 +122,7 @@ def read(_typing: Any, job: Any, words: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.load(builder.bitcast(arguments[1], context.get_value_type(result).as_pointer()))
 
-    return result(job, words), generate
+    return result(job, args), generate
 
 
 def encode(job: tuple[Any, ...]) -> bytes:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..interface import Activation, Norm
 from .emit import F32, Value, Variable, call, cases, when
-from .native import Floats, Ints, Matrix, Words, emitted, operation, present, read, row_of, share
+from .native import Arguments, Floats, Ints, Matrix, emitted, operation, present, read, row_of, share
 from .tape import Recorder
 from .vectors import chunks, exp, fma, reduce, smaller, splat
 
@@ -58,8 +58,8 @@ def _add_and_normalize(job: Normalization, row: Value) -> None:
 
 
 @operation
-def _norm(words: Words, task: int, thread: int) -> None:
-    job = read(Normalization, words)
+def _norm(args: Arguments, task: int, thread: int) -> None:
+    job = read(Normalization, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
         _add_and_normalize(job, row)
@@ -100,8 +100,8 @@ def _activate_row(job: Activating, row: Value) -> None:
 
 
 @operation
-def _activate(words: Words, task: int, thread: int) -> None:
-    job = read(Activating, words)
+def _activate(args: Arguments, task: int, thread: int) -> None:
+    job = read(Activating, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
         _activate_row(job, row)
@@ -110,9 +110,8 @@ def _activate(words: Words, task: int, thread: int) -> None:
 def activate(recorder: Recorder, x: Tensor, activation: Activation, gated: bool) -> Tensor:
     rows, width = x.shape[0], x.shape[1] // (1 + gated)
     result, tasks = recorder.empty(rows, width), recorder.row_tasks(rows, 2 * width)
-    recorder.run(
-        _activate, tasks, Activating(result, x, ACTIVATIONS.index(activation), gated, width, rows, tasks)
-    )
+    job = Activating(result, x, ACTIVATIONS.index(activation), gated, width, rows, tasks)
+    recorder.run(_activate, tasks, job)
     return result
 
 
@@ -132,8 +131,8 @@ def copy_row(target: Value, source: Value, width: Value) -> None:
 
 
 @operation
-def _copy(words: Words, task: int, thread: int) -> None:
-    job = read(Copy, words)
+def _copy(args: Arguments, task: int, thread: int) -> None:
+    job = read(Copy, args)
     for n in range(job.rows):
         copy_row(row_of(job.target, job.target_rows[n]), row_of(job.source, job.source_rows[n]), job.width)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..layout import MAX_TOP_LOGPROBS, NO_TOKEN, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
 from .emit import F32, I8, I32, Value
-from .native import Ints, Matrix, Words, compiled, emitted, operation, read, row_of
+from .native import Arguments, Ints, Matrix, compiled, emitted, operation, read, row_of
 from .scores import adjust, exponentiate, first_equal, highest
 from .selection import BUCKETS, keep_best, list_best
 from .tape import Recorder
@@ -76,15 +76,14 @@ def _draw(room: Room, settings: Any, best: float) -> int:
     for token in range(count):
         ids[left] = token
         left += weights[token] >= least
+        spare = room.spare_ids, room.masses
     if top_k:
-        left = keep_best(
-            ids, left, scores, _all_ones(), np.float64(settings.top_k), (room.spare_ids, room.masses)
-        )
+        left = keep_best(ids, left, scores, _all_ones(), np.float64(settings.top_k), spare)
         total = 0.0
         for n in range(left):
             total += weights[ids[n]]
     if top_p:
-        left = keep_best(ids, left, scores, weights, settings.top_p * total, (room.spare_ids, room.masses))
+        left = keep_best(ids, left, scores, weights, settings.top_p * total, spare)
     winner, lead = NO_TOKEN, 0.0
     for n in range(left):
         weight = weights[ids[n]]
@@ -99,8 +98,8 @@ def _draw(room: Room, settings: Any, best: float) -> int:
 
 
 @operation
-def _sample(words: Words, row: int, thread: int) -> None:
-    job = read(Sampling, words)
+def _sample(args: Arguments, row: int, thread: int) -> None:
+    job = read(Sampling, args)
     logits, settings = row_of(job.logits, row), _settings_of(job.settings, row)
     result, stride = job.results + row * RESULT_WORDS, job.scratch.stride
     own = row_of(job.scratch, thread * 5)
@@ -115,9 +114,7 @@ def _sample(words: Words, row: int, thread: int) -> None:
     best = highest(room.scores, count)
     if best == -math.inf:
         return
-    token = (
-        first_equal(room.scores, count, best) if settings.temperature == 0 else _draw(room, settings, best)
-    )
+    token = _draw(room, settings, best) if settings.temperature else first_equal(room.scores, count, best)
     result[TOKEN] = token
     if settings.logprob_count and token != NO_TOKEN:
         log_total = math.log(np.float64(exponentiate(room.weights, logits, job.width, top, 1.0)))

@@ -23,12 +23,11 @@ def highest(scores: Value, count: Value) -> Value:
 
 
 @emitted(types.int32)
-def first_equal(scores: Value, count: Value, wanted: Value) -> Value:
+def first_equal(scores: Value, count: Value, target: Value) -> Value:
     firsts = Variable(splat(count - 1, I32))
     for chunk in chunks(count):
-        firsts.set(
-            smaller(firsts, select(chunk.load(scores).equals(wanted), lane_numbers() + chunk.start, count))
-        )
+        found = select(chunk.load(scores).equals(target), lane_numbers() + chunk.start, count)
+        firsts.set(smaller(firsts, found))
     return reduce(firsts, smaller)
 
 

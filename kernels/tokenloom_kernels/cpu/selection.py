@@ -60,13 +60,13 @@ def keep_best(
 
 
 @compiled
-def list_best(best: Ints, wanted: int, scores: Floats, count: int) -> None:
-    """Writes the ids of the `wanted` best of `count` scores, best first. For short lists."""
-    for token in range(count if wanted else 0):
-        score, place = scores[token], min(token, wanted)
+def list_best(best: Ints, top: int, scores: Floats, count: int) -> None:
+    """Writes the ids of the `top` best of `count` scores, best first. For short lists."""
+    for token in range(count if top else 0):
+        score, place = scores[token], min(token, top)
         while place > 0 and scores[best[place - 1]] < score:
-            if place < wanted:
+            if place < top:
                 best[place] = best[place - 1]
             place -= 1
-        if place < wanted:
+        if place < top:
             best[place] = token

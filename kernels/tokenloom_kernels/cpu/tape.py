@@ -62,8 +62,8 @@ class Recorder:
     def run(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
         if tasks == 0:
             return
-        words = encode(job)
-        entry = HEADER.pack(self._addresses[operation], tasks, HEADER.size + len(words)) + words
+        args = encode(job)
+        entry = HEADER.pack(self._addresses[operation], tasks, HEADER.size + len(args)) + args
         with self._lock:
             if self._recording is None:
                 self._players.play(_join([entry]))

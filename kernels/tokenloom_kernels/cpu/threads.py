@@ -9,6 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,11 @@ from numba import types
 
 from .build import build
 from .emit import I8, I32, I64, VOID, Value, builder, call, unit
-from .native import Words, compiled, emitted, operation
+from .native import Arguments, compiled, emitted, operation
 
-# A tape's entry is these words, then its job. An entry with no tasks ends the tape.
+# A tape's entry is these 64-bit fields, then its job. An entry with no tasks ends the tape.
 FUNCTION, TASKS, LENGTH, JOB = range(4)
-# The words that the threads share. Tickets count tasks, and are never reset.
+# The counters that the threads share. Tickets count tasks, and are never reset.
 CLAIMED, OPENED, FINISHED, ENTRY, SLEEPERS, WAKE_READER, WAKE_WRITER, SPARE = range(8)
 
 # Idle turns before a thread offers its core to others, and before a worker sleeps: in a step, and after one.
@@ -85,7 +86,7 @@ def _wake_one(state: Value) -> None:
 
 
 @compiled
-def _open(state: Words, address: int, thread: int) -> None:
+def _open(state: Arguments, address: int, thread: int) -> None:
     """Offers the tasks of the entry at `address`. Lone tasks aren't worth offering."""
     while _at(address)[TASKS] == 1:
         _run(_at(address), 0, thread)
@@ -103,7 +104,7 @@ def _open(state: Words, address: int, thread: int) -> None:
 
 
 @compiled
-def _take_turn(state: Words, thread: int, idle: int) -> int:
+def _take_turn(state: Arguments, thread: int, idle: int) -> int:
     """Runs a task if there is one, and returns the count of idle turns since the last."""
     ticket = _load(state + CLAIMED)
     opened = _load(state + OPENED)
@@ -125,7 +126,7 @@ def _take_turn(state: Words, thread: int, idle: int) -> int:
 
 
 @operation
-def _play(state: Words, tape: int, thread: int) -> None:
+def _play(state: Arguments, tape: int, thread: int) -> None:
     _publish(state + ENTRY, tape)
     _open(state, tape, thread)
     idle = 0
@@ -134,7 +135,7 @@ def _play(state: Words, tape: int, thread: int) -> None:
 
 
 @operation
-def _work(state: Words, _: int, thread: int) -> None:
+def _work(state: Arguments, _: int, thread: int) -> None:
     """Sleeps on a pipe, so that waking needs no GIL. Ends when the pipe is closed."""
     while True:
         _add(state + SLEEPERS, 1)
@@ -155,12 +156,8 @@ class Threads:
         state[[WAKE_READER, WAKE_WRITER]] = os.pipe()
         self._state = np.ctypeslib.as_ctypes(state)
         self._play: Callable[..., None] = build()[_play].ctypes
-        workers = [
-            threading.Thread(
-                target=build()[_work].ctypes, args=(self._state, 0, n), name=f"kernels-{n}", daemon=True
-            )
-            for n in range(1, count)
-        ]
+        worker_thread = partial(threading.Thread, target=build()[_work].ctypes, daemon=True)
+        workers = [worker_thread(args=(self._state, 0, n), name=f"kernels-{n}") for n in range(1, count)]
         for worker in workers:
             worker.start()
         weakref.finalize(self, _stop, state, workers)

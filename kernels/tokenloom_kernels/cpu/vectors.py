@@ -81,9 +81,7 @@ def fma(a: Value, b: Operand, c: Operand) -> Value:
     """a * b + c for a vector `a`, rounded once where the processor can."""
     if not unit().has("fma", "neon"):
         return a * b + c
-    return call(
-        f"llvm.fma.v{a.type.count}f32", a.type, a, Value(convert(b, a.type)), Value(convert(c, a.type))
-    )
+    return call(f"llvm.fma.v{a.type.count}f32", a.type, a, *(Value(convert(x, a.type)) for x in (b, c)))
 
 
 def reduce(vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
@@ -141,9 +139,8 @@ class Chunk:
         else:
             zeros = splat(0, row.type.pointee)
             name = f"llvm.masked.load.v{LANES}{row.type.pointee.intrinsic_name}.p0"
-            vector = call(
-                name, zeros.type, (row + self.start).to(zeros.type), Value(I32(1)), self.mask, zeros
-            )
+            address = (row + self.start).to(zeros.type)
+            vector = call(name, zeros.type, address, Value(I32(1)), self.mask, zeros)
         return from_half(vector) if row.type.pointee == I16 else vector
 
     def store(self, row: Value, vector: Value) -> None:

@@ -48,12 +48,10 @@ class CudaKernels(Kernels):
         outputs, inputs = matrix.shape
         if inputs % 8:
             raise ValueError(
-                f"the CUDA kernels need widths that are multiples of 8, not {inputs}: use --kernels reference"
+                f"CUDA needs widths that are multiples of 8, not {inputs}: use --kernels reference"
             )
-        data = self._upload(matrix)
-        return Weight(
-            data, None if bias is None else self._upload(bias), WeightFormat(self.dtype), outputs, inputs
-        )
+        data, bias = self._upload(matrix), None if bias is None else self._upload(bias)
+        return Weight(data, bias, WeightFormat(self.dtype), outputs, inputs)
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
         bricks = products.to_bricks(blocks.to(self.device), format)

@@ -27,6 +27,7 @@ from tokenloom_executor.speculation.generation import SpeculativeJob
 from tokenloom_executor.speculation.speculator import Speculator
 
 WorkMessage = executor_pb2.Generation | executor_pb2.Scoring | executor_pb2.Embedding
+Then = Callable[[Any], None]
 
 
 class Intake:
@@ -136,18 +137,12 @@ class Intake:
         else:
             go_on()
 
-    def _after(
-        self,
-        request: Request,
-        future: Future[Any],
-        then: Callable[[Any], None],
-        discard: Callable[[Any], None] = lambda _: None,
-    ) -> None:
+    def _after(self, request: Request, future: Future[Any], then: Then, drop: Then = lambda _: None) -> None:
         """Goes on when another thread has a result, unless the request has ended by then."""
 
         def resume() -> None:
             try:
-                (then if any(not job.done for job in request.jobs) else discard)(future.result())
+                (then if any(not job.done for job in request.jobs) else drop)(future.result())
             except RequestError as error:
                 request.fail(error)
 

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import grpc
 import structlog
@@ -64,7 +65,7 @@ def serve(
         service.start(engine, intake)
         # Otherwise each full collection would walk torch's million objects in the middle of a step.
         gc.freeze()
-        watch = _Watchdog(engine, intake, settings.step_timeout_seconds, checks, server)
+        watch = _Watchdog(engine, settings.step_timeout_seconds, partial(_die, intake, checks, server))
         stop = threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: stop.set())
@@ -88,19 +89,20 @@ def serve(
     engine.runner.close()
 
 
+def _die(intake: Intake, checks: Any, server: grpc.Server, error: RequestError | None) -> NoReturn:
+    checks.enter_graceful_shutdown()
+    for link in list(intake.links):
+        link.hang_up(error)
+    server.stop(grace=1).wait(2)
+    # A normal exit would wait for the stuck thread's device.
+    os._exit(1)
+
+
 class _Watchdog:
     """Runs the engine on a thread of its own, and ends the process if that dies or hangs."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        intake: Intake,
-        timeout: float,
-        checks: health.HealthServicer,
-        server: grpc.Server,
-    ) -> None:
-        self._engine, self._timeout, self._checks, self._server = engine, timeout, checks, server
-        self._intake, self._crashed = intake, False
+    def __init__(self, engine: Engine, timeout: float, die: Callable[..., NoReturn]) -> None:
+        self._engine, self._timeout, self._die, self._crashed = engine, timeout, die, False
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self.thread.start()
 
@@ -113,11 +115,11 @@ class _Watchdog:
             turns = self._engine.turns
             if self._crashed:
                 # No work is reported as failed, so the frontends resume it elsewhere.
-                self._exit(None)
+                self._die(None)
             if still_seconds > self._timeout:
                 message = f"a step has not returned in {self._timeout:g} seconds"
                 log.error(message)
-                self._exit(RequestError("NO_PROGRESS", message))
+                self._die(RequestError("NO_PROGRESS", message))
 
     def _run(self) -> None:
         try:
@@ -125,11 +127,3 @@ class _Watchdog:
         except BaseException:
             log.exception("the engine can't go on")
             self._crashed = True
-
-    def _exit(self, error: RequestError | None) -> NoReturn:
-        self._checks.enter_graceful_shutdown()
-        for link in list(self._intake.links):
-            link.hang_up(error)
-        self._server.stop(grace=1).wait(2)
-        # A normal exit would wait for the stuck thread's device.
-        os._exit(1)

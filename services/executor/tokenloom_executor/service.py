@@ -7,7 +7,8 @@ from functools import partial
 
 import grpc
 
-from tokenloom_common import executor_pb2, executor_pb2_grpc
+from tokenloom_common import executor_pb2 as pb
+from tokenloom_common import executor_pb2_grpc
 from tokenloom_common.failures import RequestError
 from tokenloom_common.statuses import to_status
 from tokenloom_common.transport import PROTOCOL_VERSION, protocol_mismatch
@@ -37,12 +38,12 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
     def drain(self) -> None:
         self._draining = True
         for link in list(self._intake.links):
-            link.send(executor_pb2.LinkResponse(draining=True))
+            link.send(pb.LinkResponse(draining=True))
 
     def Link(
-        self, request_iterator: Iterator[executor_pb2.LinkRequest], context: grpc.ServicerContext
-    ) -> Iterator[executor_pb2.LinkResponse]:
-        hello = next(request_iterator, executor_pb2.LinkRequest()).hello
+        self, request_iterator: Iterator[pb.LinkRequest], context: grpc.ServicerContext
+    ) -> Iterator[pb.LinkResponse]:
+        hello = next(request_iterator, pb.LinkRequest()).hello
         while not self._ready.wait(0.2):
             if not context.is_active():
                 return
@@ -53,16 +54,14 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         link = FrontendLink(hello)
         self._engine.post(partial(self._intake.links.add, link))
         threading.Thread(target=self._read, args=[link, request_iterator], daemon=True).start()
-        yield executor_pb2.LinkResponse(welcome=self._welcome())
+        yield pb.LinkResponse(welcome=self._welcome())
         yield from link.responses()
 
-    def GetStats(
-        self, request: executor_pb2.GetStatsRequest, context: grpc.ServicerContext
-    ) -> executor_pb2.GetStatsResponse:
+    def GetStats(self, request: pb.GetStatsRequest, context: grpc.ServicerContext) -> pb.GetStatsResponse:
         """Reads the engine's counts from outside, so that it answers during a long or stuck step."""
         self._require_ready(context)
         scheduler, counts = self._engine.scheduler, self._engine.stats
-        response = executor_pb2.GetStatsResponse(
+        response = pb.GetStatsResponse(
             queue_seconds=counts.queue_seconds.to_proto(),
             batch_tokens=counts.batch_tokens.to_proto(),
             step_seconds=counts.step_seconds.to_proto(),
@@ -81,19 +80,17 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         self._intake.sessions.add_stats(stats)
         return response
 
-    def Discover(
-        self, request: executor_pb2.DiscoverRequest, context: grpc.ServicerContext
-    ) -> executor_pb2.DiscoverResponse:
+    def Discover(self, request: pb.DiscoverRequest, context: grpc.ServicerContext) -> pb.DiscoverResponse:
         self._require_ready(context)
         adapters, snapshots = self._engine.runner.adapters, self._intake.sessions.shared.snapshots.held
-        return executor_pb2.DiscoverResponse(
+        return pb.DiscoverResponse(
             adapters=adapters.names() if adapters else [],
             has_snapshot=(request.tenant, request.snapshot) in snapshots,
         )
 
     def Administer(
-        self, request: executor_pb2.AdministerRequest, context: grpc.ServicerContext
-    ) -> executor_pb2.AdministerResponse:
+        self, request: pb.AdministerRequest, context: grpc.ServicerContext
+    ) -> pb.AdministerResponse:
         self._require_ready(context)
         engine = self._engine
         try:
@@ -105,13 +102,13 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
                 engine.runner.require_adapters().derive(request.derive_adapter)
         except RequestError as error:
             context.abort_with_status(to_status(error))
-        return executor_pb2.AdministerResponse()
+        return pb.AdministerResponse()
 
     def _require_ready(self, context: grpc.ServicerContext) -> None:
         if not self._ready.is_set():
             context.abort_with_status(to_status(_NOT_READY))
 
-    def _read(self, link: FrontendLink, messages: Iterator[executor_pb2.LinkRequest]) -> None:
+    def _read(self, link: FrontendLink, messages: Iterator[pb.LinkRequest]) -> None:
         try:
             with contextlib.suppress(grpc.RpcError):
                 for message in messages:
@@ -119,7 +116,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         finally:
             self._engine.post(partial(self._intake.close, link))
 
-    def _mismatch(self, hello: executor_pb2.Hello) -> str | None:
+    def _mismatch(self, hello: pb.Hello) -> str | None:
         runner = self._engine.runner
         if hello.protocol_version != PROTOCOL_VERSION:
             return protocol_mismatch(hello.protocol_version, PROTOCOL_VERSION)
@@ -132,9 +129,9 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
             )
         return None
 
-    def _welcome(self) -> executor_pb2.Welcome:
+    def _welcome(self) -> pb.Welcome:
         runner = self._engine.runner
-        welcome = executor_pb2.Welcome(protocol_version=PROTOCOL_VERSION)
+        welcome = pb.Welcome(protocol_version=PROTOCOL_VERSION)
         model, limits = welcome.model, runner.limits
         model.name, model.reproducible = self._model_name, runner.facts.reproducible
         model.context_length, model.max_batch_tokens = limits.context_length, limits.rows

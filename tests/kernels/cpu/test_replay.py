@@ -73,6 +73,15 @@ def test_a_recording_that_fails_is_forgotten():
     assert torch.equal(chain.eagerly(), chain.replayed())
 
 
+@pytest.mark.parametrize(
+    "operation", [lambda x: x + 1, lambda x: x.mul_(2), lambda x: x.T.contiguous(), lambda x: x[0, 0].item()]
+)
+def test_a_torch_operation_in_a_recording_is_an_error(operation):
+    chain = Chain(cpu(), 3)
+    with pytest.raises(RuntimeError, match="can't be recorded"):
+        cpu().replay(3, chain, lambda: operation(cpu().norm(chain.x, chain.norm)))
+
+
 def test_the_tape_used_longest_ago_is_dropped(monkeypatch):
     monkeypatch.setattr(tape, "KEPT_TAPES", 2)
     kernels = CpuKernels(1)

@@ -44,11 +44,11 @@ template <class T> DEVICE T& dynamic_shared() {
 
 DEVICE unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
-// Starts copying 16 aligned bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
-DEVICE void copy_async(void* target, const void* source, bool wanted) {
+// Starts copying 16 aligned bytes to shared memory. Unless `enabled`, it reads nothing and writes zeros.
+DEVICE void copy_async(void* target, const void* source, bool enabled) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(shared_address(target)), "l"(__cvta_generic_to_global(source)), "r"(wanted ? 16 : 0)
+               : "r"(shared_address(target)), "l"(__cvta_generic_to_global(source)), "r"(enabled ? 16 : 0)
                : "memory");
 }
 

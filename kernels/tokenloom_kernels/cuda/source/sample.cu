@@ -74,17 +74,17 @@ DEVICE void write_logprobs(Result& result, int token, const float* logits, int v
   float log_total = logf(block_reduce(total, Sum(), shared.exchange));
   if (threadIdx.x == 0) result.logprob = logits[token] - peak - log_total;
 
-  int count = settings.token_count, wanted = min(min(settings.logprob_count - 1, MAX_TOP_LOGPROBS), count);
-  if (wanted == 0) return;
-  Rank lowest = threshold_of_best(logits, count, wanted, [](float logit) { return logit; }, shared.selection);
+  int count = settings.token_count, listed = min(min(settings.logprob_count - 1, MAX_TOP_LOGPROBS), count);
+  if (listed == 0) return;
+  Rank lowest = threshold_of_best(logits, count, listed, [](float logit) { return logit; }, shared.selection);
   scan(logits, count, [&](float logit, int id) {
     if (rank_of(logit, id) >= lowest) shared.top[atomicAdd(&shared.top_count, 1)] = rank_of(logit, id);
   });
   __syncthreads();
-  if (threadIdx.x >= wanted) return;
+  if (threadIdx.x >= listed) return;
   Rank own = shared.top[threadIdx.x];
   int place = 0;
-  for (int i = 0; i < wanted; ++i) place += shared.top[i] > own;
+  for (int i = 0; i < listed; ++i) place += shared.top[i] > own;
   result.top_ids[place] = id_of(own);
   result.top_logprobs[place] = logits[id_of(own)] - peak - log_total;
 }

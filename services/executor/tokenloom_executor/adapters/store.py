@@ -16,6 +16,7 @@ import structlog
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
 from tokenloom.v1.common_pb2 import Adapter
 from tokenloom_common.failures import RequestError, StartupError, bad_field
+from tokenloom_common.field_checks import MAX_NOISE_SEEDS
 from tokenloom_executor.adapters.arena import AdapterMemory, Lease, lay_out
 from tokenloom_executor.adapters.directory import CONFIG_FILE, WEIGHTS_FILE, AdapterDirectory, version_of
 from tokenloom_executor.adapters.noise import perturbed
@@ -25,7 +26,6 @@ from tokenloom_executor.weights.checkpoint import is_finite
 from tokenloom_kernels.interface import Kernels
 
 MAX_LOADED = 255
-MAX_SEEDS = 1024
 WAIT_SECONDS = 60.0
 
 
@@ -81,8 +81,8 @@ class AdapterStore:
 
     def derive(self, request: DeriveAdapterRequest) -> None:
         """Blocks while it computes and writes."""
-        if len(request.seeds) > MAX_SEEDS:
-            raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_SEEDS}")
+        if len(request.seeds) > MAX_NOISE_SEEDS:
+            raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_NOISE_SEEDS}")
         if len(request.weights) != len(request.seeds) or not all(map(math.isfinite, request.weights)):
             raise bad_field("weights", f"must hold a finite number for each of {len(request.seeds)} seeds")
         self._directory.check_name(request.name, "name")

@@ -12,7 +12,7 @@ from tokenloom_executor.constraints.reasoning import ReasoningMasks
 from tokenloom_executor.constraints.token_table import Mask, TokenTable
 
 
-class _Checkpoint(NamedTuple):
+class _AfterToken(NamedTuple):
     reasoning: ReasoningState
     # How many tokens the matcher has taken.
     matched: int = 0
@@ -33,7 +33,7 @@ class Constraint:
     ) -> None:
         self._table, self._matcher, self._endings, self._masks = table, matcher, endings, masks
         # One for the start and one for each token, so that any number can be rolled back.
-        self._history = [_Checkpoint(ReasoningState(phase))]
+        self._history = [_AfterToken(ReasoningState(phase))]
         self._output: list[int] = []
         self._by_grammar: Mask | None = None
 
@@ -59,7 +59,7 @@ class Constraint:
             self._matcher.consume_token(token)
             self._by_grammar = None
             matched += 1
-        self._history.append(_Checkpoint(reasoning, matched, fits))
+        self._history.append(_AfterToken(reasoning, matched, fits))
         self._output.append(token)
 
     def rollback(self, count: int) -> None:

@@ -1,27 +1,19 @@
 """Embed: pooled hidden states."""
 
 from array import array
-from collections.abc import Sequence
 
 import numpy as np
 
-from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom.v1 import inference_pb2
 from tokenloom_executor.jobs.cached import CachedJob
-from tokenloom_executor.jobs.multipart import Multipart
+from tokenloom_executor.jobs.multipart import Multipart, Parts
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.scheduling.plan import StepOutput, SumStates
 from tokenloom_executor.scheduling.step import Step
 
 
 class EmbedWork(Multipart[inference_pb2.EmbedResponse]):
-    def __init__(
-        self,
-        request: Request,
-        work_id: int,
-        inputs: Sequence[common_pb2.TokenIds],
-        by_mean: bool,
-        normalize: bool,
-    ) -> None:
+    def __init__(self, request: Request, work_id: int, inputs: Parts, by_mean: bool, normalize: bool) -> None:
         self._inputs, self.by_mean, self.normalize = inputs, by_mean, normalize
         super().__init__(request, work_id, len(inputs), inference_pb2.EmbedResponse())
 

@@ -1,15 +1,17 @@
 """A request that is answered once, when the jobs for all of its parts have finished."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from tokenloom.v1 import inference_pb2
+from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_executor.jobs.cached import CachedJob
 from tokenloom_executor.jobs.request import Request
 
 # Each holds a copy of its prompt.
 MAX_OPEN_PARTS = 64
 
+Parts = Sequence[common_pb2.TokenIds]
 Response = TypeVar("Response", inference_pb2.ScoreResponse, inference_pb2.EmbedResponse)
 
 

@@ -2,11 +2,10 @@
 
 import math
 from array import array
-from collections.abc import Sequence
 
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_executor.jobs.cached import CachedJob
-from tokenloom_executor.jobs.multipart import Multipart
+from tokenloom_executor.jobs.multipart import Multipart, Parts
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.sampling import DrawSpec, TokenRange, draw_record, pack_bias
@@ -19,20 +18,13 @@ _GREEDY = common_pb2.Sampling(temperature=0)
 
 
 class ScoreWork(Multipart[inference_pb2.ScoreResponse]):
-    def __init__(
-        self,
-        request: Request,
-        work_id: int,
-        prompt: "array[int]",
-        endings: Sequence[common_pb2.TokenIds],
-        top: int,
-    ) -> None:
-        self.prompt, self._endings, self.top = prompt, endings, top
+    def __init__(self, request: Request, work_id: int, prompt: "array[int]", parts: Parts, top: int) -> None:
+        self.prompt, self._continuations, self.top = prompt, parts, top
         response = inference_pb2.ScoreResponse(usage={"prompt_tokens": len(prompt)})
-        super().__init__(request, work_id, len(endings), response)
+        super().__init__(request, work_id, len(parts), response)
 
     def new_part(self, index: int) -> CachedJob:
-        targets = token_array(self._endings[index].ids)
+        targets = token_array(self._continuations[index].ids)
         self.response.usage.completion_tokens += len(targets)
         return _ContinuationJob(self, targets)
 

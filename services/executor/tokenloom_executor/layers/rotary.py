@@ -107,8 +107,9 @@ class _LongRope(_SharpenedRope):
 
 
 def parse_rope(kind: object, values: dict[str, Any], prefix: str) -> RopeConfig:
-    kinds = {"default": RopeConfig, "linear": _LinearRope, "llama3": _Llama3Rope, "yarn": _YarnRope}
-    return choose({**kinds, "longrope": _LongRope}, f"{prefix}rope_type", kind).parse(values, prefix)
+    kinds: dict[str, type[RopeConfig]] = {"default": RopeConfig, "linear": _LinearRope, "yarn": _YarnRope}
+    kinds |= {"llama3": _Llama3Rope, "longrope": _LongRope}
+    return choose(kinds, f"{prefix}rope_type", kind).parse(values, prefix)
 
 
 def _divide(frequencies: Tensor, key: str, divisors: list[float]) -> Tensor:

@@ -40,8 +40,7 @@ def forward(command: Command) -> None:
         tables = block_tables(claim_pages(command, handles, rows.first_slot, request.last_page_len))
     elif count > cache.total - cache.pinned:
         raise session.pages.pool.shortage(count, f"sessions and snapshots leave {cache.total - cache.pinned}")
-    outputs = _read_outputs(command, request, len(rows.tokens))
-    _PassJob(command, rows, tables, outputs, adapter).start(admitted=tables is not None)
+    _PassJob(command, rows, tables, adapter).start(admitted=tables is not None)
 
 
 def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int) -> list[Output]:
@@ -85,14 +84,8 @@ def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int)
 class _PassJob(CommandJob):
     """A pass that names no pages waits in line for scratch pages, as any request does."""
 
-    def __init__(
-        self,
-        command: Command,
-        rows: PassRows,
-        tables: BlockTables | None,
-        outputs: list[Output],
-        adapter: int,
-    ) -> None:
+    def __init__(self, command: Command, rows: PassRows, tables: BlockTables | None, adapter: int) -> None:
+        outputs = _read_outputs(command, command.message.forward, len(rows.tokens))
         super().__init__(command)
         self._rows, self._outputs, self._adapter = rows, outputs, adapter
         self._scratch = SequenceCache(self.scheduler.cache)

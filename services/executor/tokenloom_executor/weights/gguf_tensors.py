@@ -15,11 +15,8 @@ from tokenloom_executor.weights.checkpoint import Blocks, Checkpoint, Listing, T
 from tokenloom_executor.weights.quantization import from_ggml
 from tokenloom_kernels.blocks import BLOCK_BYTES
 
-FLOAT_TYPES: dict[int, torch.dtype] = {
-    GgmlType.F32: torch.float32,
-    GgmlType.F16: torch.float16,
-    GgmlType.BF16: torch.bfloat16,
-}
+FLOAT_TYPES: dict[int, torch.dtype]
+FLOAT_TYPES = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
 _QUANTIZED_NAMES = "Q8_0 Q5_0 Q5_1 Q4_0 Q4_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
 _QUANTIZED_TYPES = {GgmlType[name] for name in _QUANTIZED_NAMES.split()}
 # These are settings, and `gguf_config` reads them.

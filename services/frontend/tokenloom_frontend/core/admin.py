@@ -8,8 +8,7 @@ from google.rpc import code_pb2
 from tokenloom.v1 import admin_pb2 as pb
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError, bad_field
-from tokenloom_common.field_checks import check_finite, check_name
-from tokenloom_frontend.core import limits
+from tokenloom_common.field_checks import MAX_NOISE_SEEDS, check_finite, check_name
 from tokenloom_frontend.core.call import Caller
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
@@ -88,7 +87,7 @@ async def _tell(peers: list[Peer], order: executor_pb2.AdministerRequest) -> lis
 def _check_derivation(request: pb.DeriveAdapterRequest) -> None:
     check_name(request.base, "base")
     check_name(request.name, "name")
-    check_count("seeds", len(request.seeds), limits.MAX_NOISE_SEEDS, "entries")
+    check_count("seeds", len(request.seeds), MAX_NOISE_SEEDS, "entries")
     if len(request.weights) != len(request.seeds):
         raise bad_field("weights", f"must have {len(request.seeds)} entries, one for each seed")
     for weight in request.weights:

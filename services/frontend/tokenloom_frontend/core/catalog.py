@@ -82,14 +82,10 @@ class Catalog:
         """`on_change` is called when an executor becomes ready, or stops being so."""
         # The flags about text are those of --model.
         plain = dataclasses.replace(settings, tokenizer=None, chat_template=None, tool_format="auto")
-        self._models = {
-            name: ServedModel(
-                settings if name == settings.model else dataclasses.replace(plain, model=name),
-                targets,
-                on_change,
-            )
-            for name, targets in targets_by_model(settings).items()
-        }
+        self._models: dict[str, ServedModel] = {}
+        for name, targets in targets_by_model(settings).items():
+            own = settings if name == settings.model else dataclasses.replace(plain, model=name)
+            self._models[name] = ServedModel(own, targets, on_change)
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models.values())

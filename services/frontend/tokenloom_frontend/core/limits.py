@@ -9,7 +9,6 @@ from tokenloom_common.field_checks import check_ids
 
 MAX_CHOICES = 256
 MAX_STOP_IDS = 1024
-MAX_NOISE_SEEDS = 65536
 # Of Embed's inputs and Score's continuations, and of their tokens together.
 MAX_INPUTS = 2048
 MAX_INPUT_TOKENS = 1 << 20
