@@ -1,11 +1,11 @@
-"""Checks of the messages in common.proto. The frontend makes them, and the executor does for sessions."""
+"""Checks of the API's fields that both services make."""
 
 import math
 from collections.abc import Callable, Collection
 
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
-from tokenloom.v1 import common_pb2
+from tokenloom.v1 import admin_pb2, common_pb2
 from tokenloom_common.failures import bad_field
 
 MAX_MESSAGE_BYTES = 32 << 20
@@ -67,3 +67,12 @@ def check_adapter(adapter: common_pb2.Adapter, field: str = "adapter") -> None:
         raise bad_field(f"{field}.noise_scale", f"needs {field}.noise_seed")
     if adapter.HasField("noise_seed") and not adapter.name:
         raise bad_field(f"{field}.noise_seed", f"needs {field}.name")
+
+
+def check_derivation(request: admin_pb2.DeriveAdapterRequest) -> None:
+    check_name(request.base, "base")
+    check_name(request.name, "name")
+    if len(request.seeds) > MAX_NOISE_SEEDS:
+        raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_NOISE_SEEDS}")
+    if len(request.weights) != len(request.seeds) or not all(map(math.isfinite, request.weights)):
+        raise bad_field("weights", f"must hold a finite number for each of {len(request.seeds)} seeds")

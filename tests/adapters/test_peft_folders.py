@@ -55,6 +55,16 @@ def test_ranks_and_scales_match_peft(config, ignoring, shelf):
     assert gap(shelf.logprobs(shelf.lease("a")), expected) > TOLERANCE
 
 
+def test_the_part_of_an_adapter_that_is_for_a_vision_tower_is_left_out(shelf_for, tmp_path):
+    shelf = shelf_for(write_family(tmp_path / "model", "gemma3_text"))
+    expected = expected_logprobs(load_adapted(shelf.model, folder := shelf.write("a")))
+    tower = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+    vision = {f"{tower}.lora_A.weight": torch.ones(8, 16), f"{tower}.lora_B.weight": torch.ones(16, 8)}
+    path = folder / "adapter_model.safetensors"
+    save_file(load_file(path) | vision, path)
+    assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
+
+
 def test_an_adapter_fits_the_gguf_of_its_model(shelf_for, tiny_model, tmp_path):
     shelf = shelf_for(write_gguf(tiny_model, tmp_path / "model.gguf"))
     expected = expected_logprobs(load_adapted(tiny_model, write_adapter(tiny_model, shelf.folder / "a")))

@@ -10,7 +10,7 @@ from tests.support.toy_runner import toy_layout
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.manager import Admission, CacheManager, SequenceCache
 from tokenloom_executor.cache.resources import ResourcePool
-from tokenloom_executor.cache.specs import CacheLayout, FullSpec, WindowSpec
+from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
@@ -104,7 +104,7 @@ def test_every_sequence_reads_its_own_keys_and_no_block_leaks(windows):
         while world.sequences:
             world.free()
         world.check()
-        assert not world.manager.promised
+        assert not world.manager.pending_keys
         seen += world.seen
     assert {*Admission, "hits", "repeats"} <= set(seen)
     assert ("given back" in seen) == any(windows)
@@ -114,7 +114,7 @@ def test_every_sequence_reads_its_own_keys_and_no_block_leaks(windows):
 def test_gemma_3_holds_over_four_times_the_tokens_at_a_long_context(layers, window):
     """At the depths of its 1B, 4B, 12B and 27B, where one layer in six has no window."""
     layout = CacheLayout.of(
-        [WindowSpec(1, 1, window) if (n + 1) % 6 else FullSpec(1, 1) for n in range(layers)]
+        [WindowSpec(1, 1, window) if (n + 1) % 6 else AttentionSpec(1, 1) for n in range(layers)]
     )
     assert sorted(layer for group in layout.layers for layer in group) == list(range(layers))
     tokens = 32_768

@@ -125,6 +125,17 @@ def test_a_failed_step_resets_the_draft_too(failing):
     assert rig.engine.stats.accepted_tokens == rig.engine.stats.drafted_tokens > 70
 
 
+def test_the_draft_model_holds_and_computes_a_shared_prompt_once():
+    rig, prompt = toy_rig(pages=24, overlaps=False), [n % 50 for n in range(200)]
+    rig.run(prompt, 20)
+    accepted, drafts = rig.engine.stats.accepted_tokens, rig.runner.draft.plans
+    drafts.clear()
+    sequences = rig.run(prompt, 20, n=4)
+    assert all(rig.tokens[each] == expected_output(prompt, 20) for each in sequences)
+    assert rig.engine.stats.accepted_tokens - accepted >= 4 * 8
+    assert sum(len(plan.tokens) for plan in drafts) < len(prompt)
+
+
 def test_drafting_backs_off_when_it_misses():
     rig = toy_rig()
     # The draft model is told nothing of penalties, and they change every token of the toy.

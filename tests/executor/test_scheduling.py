@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from tests.support.toy_runner import Rig, ToyRunner, expected_output, mix, pass_rows
@@ -189,3 +191,27 @@ def test_nobody_waits_for_a_prefix_that_a_less_urgent_job_has_promised():
         rig.generate(prompt(16, seed + 1), 1)
         rig.turn()
     assert urgent in rig.endings
+
+
+def windowed_rig(pages, rows):
+    return Rig(ToyRunner(pages=pages, rows=rows, windows=(None, 32, 32, 32)))
+
+
+def test_a_system_prompt_outlives_the_window_while_requests_that_share_it_fill_the_pool():
+    rng, rig = random.Random(0), windowed_rig(pages=40, rows=512)
+    system, sequences = rng.choices(range(50), k=160), []
+    while len(rig.endings) < 30:
+        while len(sequences) < min(30, len(rig.endings) + 12):
+            sequences.append(rig.generate(system + rng.choices(range(50), k=rng.randint(60, 120)), 12))
+        rig.turn()
+    assert [rig.cached[each] for each in sequences[1:]] == [160] * 29
+
+
+def test_a_request_that_needs_the_whole_pool_lets_go_of_its_prefixs_window():
+    rig, system = windowed_rig(pages=8, rows=64), [1] * 48
+    rig.run([*system, 2], 1)
+    count = rig.runner.limits.context_length - 49
+    sequence = rig.run([*system, 3], count)
+    assert (rig.cached[sequence], rig.scheduler.preemptions) == (48, 0)
+    assert rig.tokens[sequence] == expected_output([*system, 3], count)
+    rig.assert_at_rest()

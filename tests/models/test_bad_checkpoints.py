@@ -42,6 +42,7 @@ def assert_refused(folder, *words):
         ("phi3", {"rope_parameters": {"rope_type": "longrope", "long_factor": [1]}}, "long_factor must be"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"text_config": {"head_dim": 32}, "is_causal": False}, "is_causal"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )

@@ -147,6 +147,21 @@ def test_a_window_that_is_switched_off_hides_nothing(family_folder, tmp_path):
     assert gap_to_transformers(folder) < EXACT
 
 
+@pytest.mark.parametrize(
+    ("family", "extra"),
+    [
+        ("llama", {"text_config": {"model_type": "llama"}}),
+        ("llama", {"rope_scaling": False}),
+        ("qwen3", {"sliding_window": -1}),
+        ("mistral", rope("mistral", original_max_position_embeddings=0)),
+        ("gemma3_text", rope("gemma3_text", rope_type="default", rope_theta=None)),
+    ],
+)
+def test_a_setting_that_the_model_does_not_use_is_not_checked(family, extra, family_folder, tmp_path):
+    folder = edited(family_folder(family), tmp_path / "m", **extra)
+    assert torch.equal(DirectModel(folder).logprobs(), DirectModel(family_folder(family)).logprobs())
+
+
 def test_yarn_added_to_a_config_lengthens_the_context(family_folder, tmp_path):
     folder = edited(family_folder("qwen2"), tmp_path / "short", max_position_embeddings=64)
     assert DirectModel(folder).model.context_length == 8 * 64

@@ -9,14 +9,14 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
-from tests.support.families import FEATURES, write_family
-from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
+from tests.support.families import write_family
+from tests.support.gguf_weights import EXPRESSIBLE, GGUF_FAMILIES, as_type, write_gguf
 from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
 from tokenloom_common.gguf_file import read_gguf
 
 
-@pytest.mark.parametrize("family", FEATURES)
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_a_gguf_matches_its_safetensors_twin(family, tmp_path):
     folder = write_family(tmp_path / "twin", family, **EXPRESSIBLE.get(family, {}))
     path = write_gguf(folder, tmp_path / "model.gguf")

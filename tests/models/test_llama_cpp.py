@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.support.direct_model import TOLERANCE, DirectModel, gap
-from tests.support.families import FEATURES, write_family
-from tests.support.gguf_weights import EXPRESSIBLE, write_gguf
+from tests.support.families import write_family
+from tests.support.gguf_weights import EXPRESSIBLE, GGUF_FAMILIES, write_gguf
 from tests.support.tiny_models import CORPUS
 from tests.support.tools import output_of, tool
 
@@ -33,7 +33,7 @@ def run_llama_cpp(model, scratch):
     return tokens, torch.from_numpy(rows["least"][:, None] + rows["step"][:, None] * rows["steps"])
 
 
-@pytest.mark.parametrize("family", FEATURES)
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_a_gguf_gives_llama_cpps_log_probabilities(family, tmp_path):
     folder = write_family(tmp_path / "twin", family, **(EXPRESSIBLE | NOT_IN_LLAMA_CPP).get(family, {}))
     path = write_gguf(folder, tmp_path / "model.gguf")

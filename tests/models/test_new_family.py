@@ -36,5 +36,5 @@ def test_it_takes_adapters(folder, tmp_path):
     expected = expected_logprobs(load_adapted(folder, write_adapter(folder, tmp_path / "tuned")))
     direct = DirectModel(folder)
     store = AdapterStore(str(tmp_path), 1, direct.model, direct.kernels)
-    lease = store.lease(Adapter(name="tuned")).result()
+    lease = store.acquire(Adapter(name="tuned")).result()
     assert gap(direct.logprobs(store=store, slot=lease.slot), expected) < 1e-3

@@ -27,7 +27,8 @@ def test_every_rpc_field_and_enum_value_is_described():
             names |= {field.name for part in [message, *message.nested_types] for field in part.fields}
         for enum in module.DESCRIPTOR.enum_types_by_name.values():
             names |= {value.name for value in enum.values if value.number}
-    assert names - set(re.findall(r"`(\w+)`", API)) == {"key", "value"}, "but for the two halves of a map"
+    described = set(re.findall(r"`(\w+)`", API + (ROOT / "docs/limits.md").read_text()))
+    assert names - described == {"key", "value"}, "but for the two halves of a map"
 
 
 def test_the_errors_are_those_of_the_protos():

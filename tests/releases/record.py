@@ -16,10 +16,13 @@ from pathlib import Path
 import typer
 
 import tokenloom
+from tests.support.families import FEATURES
 from tests.support.lora import write_adapter
 from tests.support.processes import free_port, stack
 from tests.support.tiny_models import write_model
+from tokenloom_cli.bench.load import run_load
 from tokenloom_cli.main import app
+from tokenloom_common.transport import PROTOCOL_VERSION
 
 SEEDS, WEIGHTS = [3, 2**63 + 5], [0.05, -0.02]
 AUTH_FILE = 'admin = ["operator-token"]\n\n[tenants]\nsearch = ["first-token", "second-token"]\n'
@@ -52,7 +55,7 @@ def client_names():
                     found.add(f"{name}.{member}")
                     if inspect.isfunction(method := getattr(owner, member)):
                         found |= {f"{name}.{member}({each})" for each in inspect.signature(method).parameters}
-    return found
+    return found | {f"run_load({each})" for each in inspect.signature(run_load).parameters}
 
 
 def metrics(port):
@@ -94,6 +97,7 @@ def record(folder):
             client.derive_adapter("base", "derived", SEEDS, WEIGHTS)
             touch_every_metric(client)
             names = {"flags": flags(), "client": client_names(), "metrics": metrics(port)}
+    names |= {"families": FEATURES, "protocol": [PROTOCOL_VERSION]}
     for kind, found in names.items():
         (folder / f"{kind}.txt").write_text("".join(f"{name}\n" for name in sorted(found)))
     (folder / "commit.txt").write_bytes(subprocess.check_output(["git", "rev-parse", "HEAD"]))

@@ -15,6 +15,7 @@ EXPRESSIBLE = {
     "qwen2": {"use_sliding_window": False},
     "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
 }
+GGUF_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"]
 # Written out, so that the product's own lookup of names is put to the test.
 NAMES = {
     "model.embed_tokens": "token_embd",

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom_common import executor_pb2
 from tokenloom_common.settings import ExecutorSettings
-from tokenloom_executor.cache.specs import CacheLayout, FullSpec, WindowSpec
+from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
 from tokenloom_executor.link import FrontendLink
@@ -45,7 +45,7 @@ def expected_output(prompt, count, ending_ids=(), penalized=False):
 
 def toy_layout(windows=(None,)):
     """A group of one layer for each window."""
-    specs = tuple(WindowSpec(1, 1, window) if window else FullSpec(1, 1) for window in windows)
+    specs = tuple(WindowSpec(1, 1, window) if window else AttentionSpec(1, 1) for window in windows)
     return CacheLayout(specs, tuple((layer,) for layer in range(len(specs))))
 
 
@@ -197,7 +197,7 @@ class Rig:
 
     def assert_at_rest(self):
         assert not (self.scheduler.running or self.scheduler.waiting or self.scheduler.in_flight)
-        assert not (self.link.work or self.cache.promised)
+        assert not (self.link.work or self.cache.pending_keys)
         assert self.pool.available == self.pool.total
 
     def _receive(self, step):

@@ -25,6 +25,7 @@ def run_load(
     concurrency: int | None = None,
     rate: float | None = None,
     overrides: GenerateRequest | Sequence[GenerateRequest] | None = None,
+    ignore_eos: bool = True,
     seed: int = 0,
     on_done: Callable[[Trace], None] = lambda _: None,
     **client_arguments: Any,
@@ -40,7 +41,7 @@ def run_load(
         overrides = [overrides or GenerateRequest()] * len(prompts)
     requests = []
     for prompt, override in zip(prompts, overrides, strict=True):
-        stopping = inference_pb2.Stopping(max_tokens=output_tokens, ignore_eos=True)
+        stopping = inference_pb2.Stopping(max_tokens=output_tokens, ignore_eos=ignore_eos)
         request = GenerateRequest(prompt=prompt_message(prompt), stopping=stopping)
         request.sampling.temperature = 0
         request.MergeFrom(override)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..interface import Adapters
 from .emit import Value, Variable, loop
-from .native import Arguments, Halves, Ints, Matrix, emitted, operation, read, row_of, share
+from .native import Halves, Ints, Longs, Matrix, emitted, operation, read, row_of, share
 from .tape import Recorder
 from .vectors import chunks, fma, prefetch, reduce, smaller, splat
 
@@ -60,7 +60,7 @@ def _project_up(y: Value, thin: Value, up: Value, rank: Value, outputs: Value) -
 
 
 @operation
-def _adapt(args: Arguments, task: int, thread: int) -> None:
+def _adapt(args: Longs, task: int, thread: int) -> None:
     job = read(Adapting, args)
     thin = row_of(job.scratch, thread)
     first, end = share(job.rows, job.tasks, task)

@@ -21,7 +21,7 @@ from .attention_tiles import (
     score,
     weigh,
 )
-from .native import Arguments, Floats, Halves, Ints, Matrix, Rows, compiled, operation, read, row_of, share
+from .native import Floats, Halves, Ints, Longs, Matrix, Rows, compiled, operation, read, row_of, share
 from .tape import Recorder
 from .unit import HOST, LANES
 
@@ -116,7 +116,7 @@ def _merge_rows(job: Any, rows: tuple[int, int], key: int, partial: int) -> None
 
 
 @operation
-def _attend(args: Arguments, task: int, thread: int) -> None:
+def _attend(args: Longs, task: int, thread: int) -> None:
     job = read(Attending, args)
     blocks = (job.rows + job.task_rows - 1) // job.task_rows
     strand, key, block = task // (job.keys * blocks), task // blocks % job.keys, task % blocks
@@ -142,7 +142,7 @@ def _attend(args: Arguments, task: int, thread: int) -> None:
 
 
 @operation
-def _merge(args: Arguments, task: int, thread: int) -> None:
+def _merge(args: Longs, task: int, thread: int) -> None:
     job = read(Attending, args)
     for key in range(job.keys):
         _merge_rows(job, (0, job.rows), key, key * job.rows * job.group * STRANDS)
@@ -159,9 +159,9 @@ def attend(recorder: Recorder, queries: Tensor, cache: Tensor, batch: Batch, hea
     owners = threads * task_rows if split == 1 else heads.keys * rows
     partials = recorder.empty(owners * group * STRANDS, VALUES + padded_size)
     lists = batch.slots, batch.cache_slots, batch.page_starts, batch.mask_starts, batch.mask_counts
-    window = min(heads.window or NO_WINDOW, NO_WINDOW)
-    shape = heads.keys, group, heads.size, window, heads.scale, rows, task_rows, split
-    job = Attending(result, queries, cache, scratch, partials, *lists, batch.lists, *shape)
+    tensors = result, queries, cache, scratch, partials, *lists, batch.lists
+    shape = heads.keys, group, heads.size, min(heads.window or NO_WINDOW, NO_WINDOW), heads.scale
+    job = Attending(*tensors, *shape, rows, task_rows, split)
     recorder.run(_attend, tasks * split, job)
     if split > 1:
         recorder.run(_merge, 1, job)

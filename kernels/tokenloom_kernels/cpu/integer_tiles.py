@@ -14,7 +14,7 @@ from ..interface import WeightFormat
 from .emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
 from .float_tiles import Lookahead
 from .integer_dots import add_quads, dot_pairs, total_of_quads
-from .native import Arguments, Matrix, emitted, operation, read, row_of, share
+from .native import Longs, Matrix, emitted, operation, read, row_of, share
 from .panels import FORMATS, SCALE_BYTES, block_scales
 from .tape import Recorder
 from .unit import LANES
@@ -100,7 +100,7 @@ class Rounding(NamedTuple):
 
 
 @operation
-def _round(args: Arguments, task: int, thread: int) -> None:
+def _round(args: Longs, task: int, thread: int) -> None:
     job = read(Rounding, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):

@@ -10,7 +10,7 @@ from ..interface import Weight, WeightFormat
 from .emit import Variable, cases, loop, unit, when
 from .float_tiles import Lookahead, float_tile
 from .integer_tiles import integer_tile, round_inputs
-from .native import Arguments, Bytes, Floats, Matrix, emitted, operation, present, read, row_of, share
+from .native import Bytes, Floats, Longs, Matrix, emitted, operation, present, read, row_of, share
 from .panels import FORMATS
 from .tape import Recorder
 from .unit import HOST, LANES, Tiling, Unit
@@ -82,7 +82,7 @@ def _multiply_tile(job: Product, tile: Tile, ahead: Lookahead) -> None:
 
 
 @operation
-def _multiply(args: Arguments, task: int, thread: int) -> None:
+def _multiply(args: Longs, task: int, thread: int) -> None:
     job = read(Product, args)
     first_tile, end_tile = share(job.tiles, job.bands, task // job.parts)
     first, end = share(job.panels, job.parts, task % job.parts)

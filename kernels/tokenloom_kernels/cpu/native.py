@@ -30,7 +30,7 @@ Floats = Annotated[Any, torch.float32, types.CPointer(types.float32)]
 Halves = Annotated[Any, torch.float16, types.CPointer(types.int16)]
 Ints = Annotated[Any, torch.int32, types.CPointer(types.int32)]
 Bytes = Annotated[Any, torch.uint8, types.CPointer(types.int8)]
-Arguments = Annotated[Any, torch.int64, types.CPointer(types.int64)]
+Longs = Annotated[Any, torch.int64, types.CPointer(types.int64)]
 # A tensor of activations in Python, and `Rows` in compiled code.
 Matrix = Annotated[Any, torch.float32, types.NamedTuple([types.CPointer(types.float32), types.int64], Rows)]
 

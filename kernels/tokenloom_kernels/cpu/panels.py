@@ -15,7 +15,7 @@ from ..blocks import BLOCK_BYTES, BLOCK_SIZE
 from ..interface import Weight, WeightFormat
 from .emit import F32, I16, I32, Value, Variable, cases
 from .memory import Arena
-from .native import Arguments, Bytes, Ints, Matrix, emitted, operation, read, row_of, share
+from .native import Bytes, Ints, Longs, Matrix, emitted, operation, read, row_of, share
 from .tape import Recorder
 from .unit import LANES
 from .vectors import from_half, load
@@ -100,7 +100,7 @@ class Lookup(NamedTuple):
 
 
 @operation
-def _embed(args: Arguments, task: int, thread: int) -> None:
+def _embed(args: Longs, task: int, thread: int) -> None:
     job = read(Lookup, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):

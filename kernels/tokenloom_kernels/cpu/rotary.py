@@ -10,7 +10,7 @@ from torch import Tensor
 from ..interface import Batch, Heads, Norm
 from ..layout import PADDING_SLOT, PAGE_SIZE
 from .emit import Value, loop
-from .native import Arguments, Floats, Halves, Ints, Matrix, emitted, operation, present, read, row_of, share
+from .native import Floats, Halves, Ints, Longs, Matrix, emitted, operation, present, read, row_of, share
 from .rowwise import copy_row, normalize_row
 from .tape import Recorder
 from .vectors import chunks, to_half
@@ -51,7 +51,7 @@ def _store_key(column: Value, key: Value, size: Value) -> None:
 
 
 @operation
-def _rotate_and_store(args: Arguments, task: int, thread: int) -> None:
+def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
     job = read(Rotation, args)
     size = job.size
     first, end = share(job.rows, job.tasks, task)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..interface import Activation, Norm
 from .emit import F32, Value, Variable, call, cases, when
-from .native import Arguments, Floats, Ints, Matrix, emitted, operation, present, read, row_of, share
+from .native import Floats, Ints, Longs, Matrix, emitted, operation, present, read, row_of, share
 from .tape import Recorder
 from .vectors import chunks, exp, fma, reduce, smaller, splat
 
@@ -58,7 +58,7 @@ def _add_and_normalize(job: Normalization, row: Value) -> None:
 
 
 @operation
-def _norm(args: Arguments, task: int, thread: int) -> None:
+def _norm(args: Longs, task: int, thread: int) -> None:
     job = read(Normalization, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
@@ -100,7 +100,7 @@ def _activate_row(job: Activating, row: Value) -> None:
 
 
 @operation
-def _activate(args: Arguments, task: int, thread: int) -> None:
+def _activate(args: Longs, task: int, thread: int) -> None:
     job = read(Activating, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
@@ -131,7 +131,7 @@ def copy_row(target: Value, source: Value, width: Value) -> None:
 
 
 @operation
-def _copy(args: Arguments, task: int, thread: int) -> None:
+def _copy(args: Longs, task: int, thread: int) -> None:
     job = read(Copy, args)
     for n in range(job.rows):
         copy_row(row_of(job.target, job.target_rows[n]), row_of(job.source, job.source_rows[n]), job.width)

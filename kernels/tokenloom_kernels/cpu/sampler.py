@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..layout import MAX_TOP_LOGPROBS, NO_TOKEN, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
 from .emit import F32, I8, I32, Value
-from .native import Arguments, Ints, Matrix, compiled, emitted, operation, read, row_of
+from .native import Ints, Longs, Matrix, compiled, emitted, operation, read, row_of
 from .scores import adjust, exponentiate, first_equal, highest
 from .selection import BUCKETS, keep_best, list_best
 from .tape import Recorder
@@ -98,7 +98,7 @@ def _draw(room: Room, settings: Any, best: float) -> int:
 
 
 @operation
-def _sample(args: Arguments, row: int, thread: int) -> None:
+def _sample(args: Longs, row: int, thread: int) -> None:
     job = read(Sampling, args)
     logits, settings = row_of(job.logits, row), _settings_of(job.settings, row)
     result, stride = job.results + row * RESULT_WORDS, job.scratch.stride

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .build import build
@@ -22,6 +23,7 @@ HEADER = struct.Struct("3q")
 KEPT_TAPES = 512
 # A task should outlast the cost of handing it to another core. In elements that it reads.
 SMALLEST_TASK = 8192
+_REFUSAL = "can't be recorded: a step may only call kernels and take views"
 
 
 class _OnlyViews(TorchDispatchMode):
@@ -34,7 +36,16 @@ class _OnlyViews(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:
-            raise RuntimeError(f"{func} can't be recorded: a step may only call kernels and take views")
+            raise RuntimeError(f"{func} {_REFUSAL}")
+        return func(*args, **kwargs or {})
+
+
+class _NoReads(TorchFunctionMode):
+    """These two read values without an operation, and a replay would repeat what was decided from them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy):
+            raise RuntimeError(f"{func.__name__} {_REFUSAL}")
         return func(*args, **kwargs or {})
 
 
@@ -83,7 +94,7 @@ class Recorder:
     def _record(self, work: Callable[[], None]) -> npt.NDArray[np.int64]:
         self._recording = []
         try:
-            with _OnlyViews():  # type: ignore[no-untyped-call]
+            with _OnlyViews(), _NoReads():  # type: ignore[no-untyped-call]
                 work()
             return _join(self._recording)
         finally:

@@ -20,7 +20,7 @@ from numba import types
 
 from .build import build
 from .emit import I8, I32, I64, VOID, Value, builder, call, unit
-from .native import Arguments, compiled, emitted, operation
+from .native import Longs, compiled, emitted, operation
 
 # A tape's entry is these 64-bit fields, then its job. An entry with no tasks ends the tape.
 FUNCTION, TASKS, LENGTH, JOB = range(4)
@@ -86,7 +86,7 @@ def _wake_one(state: Value) -> None:
 
 
 @compiled
-def _open(state: Arguments, address: int, thread: int) -> None:
+def _open(state: Longs, address: int, thread: int) -> None:
     """Offers the tasks of the entry at `address`. Lone tasks aren't worth offering."""
     while _at(address)[TASKS] == 1:
         _run(_at(address), 0, thread)
@@ -104,7 +104,7 @@ def _open(state: Arguments, address: int, thread: int) -> None:
 
 
 @compiled
-def _take_turn(state: Arguments, thread: int, idle: int) -> int:
+def _take_turn(state: Longs, thread: int, idle: int) -> int:
     """Runs a task if there is one, and returns the count of idle turns since the last."""
     ticket = _load(state + CLAIMED)
     opened = _load(state + OPENED)
@@ -126,7 +126,7 @@ def _take_turn(state: Arguments, thread: int, idle: int) -> int:
 
 
 @operation
-def _play(state: Arguments, tape: int, thread: int) -> None:
+def _play(state: Longs, tape: int, thread: int) -> None:
     _publish(state + ENTRY, tape)
     _open(state, tape, thread)
     idle = 0
@@ -135,7 +135,7 @@ def _play(state: Arguments, tape: int, thread: int) -> None:
 
 
 @operation
-def _work(state: Arguments, _: int, thread: int) -> None:
+def _work(state: Longs, _: int, thread: int) -> None:
     """Sleeps on a pipe, so that waking needs no GIL. Ends when the pipe is closed."""
     while True:
         _add(state + SLEEPERS, 1)

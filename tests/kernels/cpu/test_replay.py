@@ -74,7 +74,15 @@ def test_a_recording_that_fails_is_forgotten():
 
 
 @pytest.mark.parametrize(
-    "operation", [lambda x: x + 1, lambda x: x.mul_(2), lambda x: x.T.contiguous(), lambda x: x[0, 0].item()]
+    "operation",
+    [
+        lambda x: x + 1,
+        lambda x: x.mul_(2),
+        lambda x: x.T.contiguous(),
+        lambda x: x[0, 0].item(),
+        lambda x: x[0].tolist(),
+        lambda x: x.numpy(),
+    ],
 )
 def test_a_torch_operation_in_a_recording_is_an_error(operation):
     chain = Chain(cpu(), 3)

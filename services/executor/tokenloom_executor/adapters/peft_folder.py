@@ -61,7 +61,7 @@ class Lora:
     tensors: dict[str, Tensor]
 
 
-def read_lora(folder: Path, sites: Mapping[str, Site], max_elements: int) -> Lora:
+def read_lora(folder: Path, sites: Mapping[str, Site], unused: str | None, max_elements: int) -> Lora:
     try:
         settings = ModelFiles(str(folder)).read_json(CONFIG_FILE) or {}
         with reading(folder / CONFIG_FILE):
@@ -70,7 +70,7 @@ def read_lora(folder: Path, sites: Mapping[str, Site], max_elements: int) -> Lor
         if not path.is_file():
             raise StartupError(f"{path} is missing; pickled weights are never loaded")
         with open_safetensors(path) as file, reading(folder / CONFIG_FILE):
-            listings = {listing.name: listing for listing in list_tensors(path, file)}
+            listings = {listing.name: listing for listing in list_tensors(path, file, unused)}
             pairs = _match_pairs(config, path, listings, sites)
             if sum(pair.rank * (pair.site.inputs + pair.site.outputs) for pair in pairs) > max_elements:
                 raise StartupError(f"{path} needs more memory than --adapter-megabytes allows")

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
@@ -16,11 +15,11 @@ import structlog
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
 from tokenloom.v1.common_pb2 import Adapter
 from tokenloom_common.failures import RequestError, StartupError, bad_field
-from tokenloom_common.field_checks import MAX_NOISE_SEEDS
+from tokenloom_common.field_checks import check_derivation
 from tokenloom_executor.adapters.arena import AdapterMemory, Lease, lay_out
 from tokenloom_executor.adapters.directory import CONFIG_FILE, WEIGHTS_FILE, AdapterDirectory, version_of
 from tokenloom_executor.adapters.noise import perturbed
-from tokenloom_executor.adapters.peft_folder import Lora, read_lora
+from tokenloom_executor.adapters.peft_folder import read_lora
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.weights.checkpoint import is_finite
 from tokenloom_kernels.interface import Kernels
@@ -40,7 +39,7 @@ class _Key:
 class AdapterStore:
     def __init__(self, folder: str, megabytes: int, model: Model, kernels: Kernels) -> None:
         self._directory = AdapterDirectory(folder)
-        self._sites = model.sites
+        self._sites, unused = model.sites, model.unused_tensors
         dtype = kernels.cache_dtype
         elements = megabytes * 2**20 // dtype.itemsize
         if elements >= 2**31:
@@ -51,8 +50,8 @@ class AdapterStore:
         except RuntimeError as error:
             raise StartupError(f"{kernels.device} has no room for --adapter-megabytes {megabytes}") from error
         self.table, self.memory = self._arena.table, self._arena.memory
-        # Every member of a population reads the same files.
-        self._read = lru_cache(maxsize=1)(self._read_version)
+        # Every member of a population reads the same version of the same files.
+        self._read = lru_cache(1)(lambda folder, version: read_lora(folder, self._sites, unused, elements))
         # Two threads, so that a request for a loaded adapter never queues behind a load.
         self._finder = ThreadPoolExecutor(1, "adapter-finder")
         self._loader = ThreadPoolExecutor(1, "adapter-loader")
@@ -81,10 +80,7 @@ class AdapterStore:
 
     def derive(self, request: DeriveAdapterRequest) -> None:
         """Blocks while it computes and writes."""
-        if len(request.seeds) > MAX_NOISE_SEEDS:
-            raise bad_field("seeds", f"has {len(request.seeds)} entries, and the limit is {MAX_NOISE_SEEDS}")
-        if len(request.weights) != len(request.seeds) or not all(map(math.isfinite, request.weights)):
-            raise bad_field("weights", f"must hold a finite number for each of {len(request.seeds)} seeds")
+        check_derivation(request)
         self._directory.check_name(request.name, "name")
         base = self._directory.find(request.base, "base")
         lora = perturbed(self._read(base, version_of(base)), request.seeds, request.weights)
@@ -102,9 +98,6 @@ class AdapterStore:
         self._arena.wake()
         self._finder.shutdown()
         self._loader.shutdown()
-
-    def _read_version(self, folder: Path, version: Hashable) -> Lora:
-        return read_lora(folder, self._sites, len(self.memory))
 
     def _load(self, key: _Key, future: Future[Lease], deadline: float) -> Lease:
         if lease := self._arena.lease(key):

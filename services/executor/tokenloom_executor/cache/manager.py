@@ -1,13 +1,13 @@
 """The pool, and one sequence's hold on it."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from enum import Enum, auto
 from itertools import chain, zip_longest
 
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.pool import BlockPool
-from tokenloom_executor.cache.specs import CacheLayout, FullSpec, WindowSpec, pages_for
+from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec, pages_for
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
@@ -30,8 +30,8 @@ class CacheManager:
         self.null_block = self.pool.total
         # Pages that preemption can't win back, because sessions and snapshots hold them.
         self.pinned = 0
-        # Keys that running jobs are about to publish, with each job's level of priority.
-        self.promised: dict[bytes, int] = {}
+        # Keys that running jobs are about to publish, with each job's priority.
+        self.pending_keys: dict[bytes, int] = {}
 
     @property
     def available(self) -> int:
@@ -45,7 +45,7 @@ class CacheManager:
         return [self.pool.find((key, group)) for group in range(self.layout.groups)]
 
     def publish(self, key: bytes, blocks: Iterable[int]) -> None:
-        self.promised.pop(key, None)
+        self.pending_keys.pop(key, None)
         for group, block in enumerate(blocks):
             self.pool.publish((key, group), block)
 
@@ -65,70 +65,71 @@ class BlockTables:
 class SequenceCache(BlockTables):
     """The blocks of one sequence. With no `keys`, it neither reads nor feeds the prefix cache."""
 
-    def __init__(self, manager: CacheManager, keys: PrefixKeys | None = None, level: int = 0) -> None:
+    def __init__(self, manager: CacheManager, keys: PrefixKeys | None = None, priority: int = 0) -> None:
         self._manager, self._pool, self._specs = manager, manager.pool, manager.layout.specs
-        self._keys, self._level = keys, level
-        # The next key that it lacks, which another sequence may have promised.
-        self._awaited = b""
+        self._keys, self._priority = keys, priority
+        # The next key that it lacks, which another sequence may be about to publish.
+        self._missing_key = b""
         self._reset()
 
     def _reset(self) -> None:
         super().__init__([()] * len(self._specs))
         # How many tokens it has blocks for, and how many of those have been written.
         self.capacity = self.written = 0
-        # After an exact repeat of a prompt, until its first commit: the cached last page's blocks.
-        self._repeated: list[int] = []
-        self._promises: list[bytes] = []
+        # How many pages it has in common with an earlier sequence, such as those of a system prompt.
+        self._common_pages = 0
+        # If the whole prompt was cached, and until the first commit: the blocks of its last page.
+        self._full_hit: list[int] = []
+        self._pending_keys: list[bytes] = []
 
-    def admit(self, tokens: "array[int]", prompt_length: int, first_output: int, headroom: int) -> Admission:
-        """Takes the longest cached prefix before `first_output`, if the rest and `headroom` pages fit."""
+    def admit(self, tokens: "array[int]", prompt_length: int, next_output: int, headroom: int) -> Admission:
+        """Takes the longest cached prefix before token `next_output`, if the rest and `headroom` fit."""
         assert self._keys
         manager, pool, groups = self._manager, self._pool, len(self._specs)
         if self._should_wait() or not self.could_fit(len(tokens)):
             return Admission.NOT_YET
-        hits, repeated = self._look_up(self._keys, tokens, prompt_length, first_output)
+        hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output)
         if self._should_wait():
             return Admission.NOT_YET
-        firsts, total = [spec.first_page(len(hits)) for spec in self._specs], pages_for(len(tokens))
-        found = [[page[group] for page in hits[first:]] for group, first in enumerate(firsts)]
-        shared = [*chain(*found), *repeated]
-        needed = sum(spec.most_pages(total - first) for spec, first in zip(self._specs, firsts, strict=True))
-        spare = pool.available - headroom * groups - needed + sum(map(bool, map(pool.holders, shared)))
+        starts, total = [spec.first_page(len(hits)) for spec in self._specs], pages_for(len(tokens))
+        reused = [[page[group] for page in hits[start:]] for group, start in enumerate(starts)]
+        needed = sum(spec.most_pages(total - start) for spec, start in zip(self._specs, starts, strict=True))
+        held_by_others = sum(pool.holders(block) > 0 for block in chain(*reused, full_hit))
+        spare = pool.available + held_by_others - needed - headroom * groups
         # The rest of a part-filled page is about to be written, so it must be this sequence's own.
-        partial = bool(repeated and prompt_length % PAGE_SIZE)
-        copies = partial and (spare >= groups or any(map(pool.holders, repeated)))
-        if spare < copies * groups:
+        part_filled = bool(full_hit and prompt_length % PAGE_SIZE)
+        copies_last_page = part_filled and (spare >= groups or any(map(pool.holders, full_hit)))
+        if spare < (groups if copies_last_page else 0):
             return Admission.NEEDS_PAGES
 
-        for block in shared:
+        for block in chain(*reused, full_hit):
             pool.share(block)
-        for table, first, blocks in zip(self.by_group, firsts, found, strict=True):
-            table.extend([manager.null_block] * first + blocks)
-        if repeated and not copies:
-            for table, block in zip(self.by_group, repeated, strict=True):
+        for table, start, blocks in zip(self.by_group, starts, reused, strict=True):
+            table.extend([manager.null_block] * start + blocks)
+        if full_hit and not copies_last_page:
+            for table, block in zip(self.by_group, full_hit, strict=True):
                 pool.share(block)
                 table.append(block)
-            if partial:
-                pool.forget(repeated)
-                manager.publish(self._keys.end(tokens, prompt_length), repeated)
-        self._repeated, self._awaited = repeated, b""
-        self.written = prompt_length if repeated else len(hits) * PAGE_SIZE
+            if part_filled:
+                pool.forget(full_hit)
+                manager.publish(self._keys.end(tokens, prompt_length), full_hit)
+        self._full_hit, self._missing_key = full_hit, b""
+        self.written = prompt_length if full_hit else len(hits) * PAGE_SIZE
         # Windowed groups take their blocks chunk by chunk, as they give others back.
         for spec, table in zip(self._specs, self.by_group, strict=True):
             pages = pages_for(self.written) if isinstance(spec, WindowSpec) else total
             table.extend([pool.take() for _ in range(pages - len(table))])
         self.size, self.capacity = sum(map(len, self.by_group)), min(map(len, self.by_group)) * PAGE_SIZE
         if self.written < prompt_length:
-            to_come = range(len(hits), prompt_length // PAGE_SIZE)
-            self._promises = [self._keys.page(tokens, page) for page in to_come]
-            self._promises.append(self._keys.end(tokens, prompt_length))
-            manager.promised.update(dict.fromkeys(self._promises, self._level))
+            to_come = [self._keys.page(tokens, page) for page in range(len(hits), prompt_length // PAGE_SIZE)]
+            self._pending_keys = [*to_come, self._keys.end(tokens, prompt_length)]
+            manager.pending_keys.update(dict.fromkeys(self._pending_keys, self._priority))
         return Admission.ADMITTED
 
-    def could_fit(self, tokens: int) -> bool:
+    def could_fit(self, tokens: int, extra_blocks: int = 0) -> bool:
         """Whether preempting every other job would make room."""
-        manager = self._manager
-        return manager.layout.blocks_needed(tokens) <= (manager.total - manager.pinned) * len(self._specs)
+        unpinned = (self._manager.total - self._manager.pinned) * len(self._specs)
+        return self._manager.layout.blocks_needed(tokens) + extra_blocks <= unpinned
 
     @property
     def can_grow(self) -> bool:
@@ -136,6 +137,11 @@ class SequenceCache(BlockTables):
 
     def grow(self, tokens: int) -> int:
         """Takes blocks for up to this many tokens in all, and returns how many of them it has room for."""
+        if self._common_pages and self.capacity < tokens and not self.can_grow:
+            kept = sum(len(self._kept_window(spec)) for spec in self._specs if isinstance(spec, WindowSpec))
+            if not self.could_fit(max(tokens, len(self.by_group[0]) * PAGE_SIZE), kept):
+                self._common_pages = 0
+                self._slide_windows(0)
         while self.capacity < tokens and self._pool.available >= len(short := self._short_tables()):
             for table in short:
                 table.append(self._pool.take())
@@ -149,29 +155,24 @@ class SequenceCache(BlockTables):
 
     def repeat(self) -> tuple[int, list[tuple[int, int]]] | None:
         """After an exact repeat: the saved hidden state, and the (target, source) blocks to copy first."""
-        if not self._repeated:
+        if not self._full_hit:
             return None
-        pairs = zip(self._page(pages_for(self.written) - 1), self._repeated, strict=True)
-        return self._repeated[0], [(own, source) for own, source in pairs if own != source]
+        pairs = zip(self._page(pages_for(self.written) - 1), self._full_hit, strict=True)
+        return self._full_hit[0], [(own, source) for own, source in pairs if own != source]
 
     def commit(self, tokens: "array[int]", prompt_length: int, end: int) -> None:
         """The first `end` tokens are written. Publishes full pages, and frees those that left a window."""
-        done, full = self.written // PAGE_SIZE, end // PAGE_SIZE
-        self._pool.release(self._repeated)
-        if self._keys and self.written < prompt_length <= end:
-            last_page = self._page(pages_for(prompt_length) - 1)
-            self._manager.publish(self._keys.end(tokens, prompt_length), last_page)
+        done = self.written // PAGE_SIZE
+        self._pool.release(self._full_hit)
         if self._keys:
-            for page in range(done, full):
+            if self.written < prompt_length <= end:
+                last_page = self._page(pages_for(prompt_length) - 1)
+                self._manager.publish(self._keys.end(tokens, prompt_length), last_page)
+            for page in range(done, end // PAGE_SIZE):
                 self._manager.publish(self._keys.page(tokens, page), self._page(page))
-        null = self._manager.null_block
-        for spec, table in zip(self._specs, self.by_group, strict=True):
-            # From one page earlier, since an exact repeat starts past the page that it was admitted for.
-            for page in range(spec.first_page(max(0, done - 1)), spec.first_page(full)):
-                if table[page] != null:
-                    self._pool.release([table[page]])
-                    table[page] = null
-        self._repeated, self.written = [], end
+        self._full_hit, self.written = [], end
+        # An exact repeat holds the window of its prompt's last page, which can start one page earlier.
+        self._slide_windows(max(0, done - 1))
 
     def discard(self, tokens: "array[int]") -> None:
         """Withdraws all of its pages from the prefix cache, since they may hold NaN."""
@@ -181,49 +182,63 @@ class SequenceCache(BlockTables):
 
     def free(self) -> None:
         """Published blocks stay cached. It can be admitted again."""
-        for key in self._promises:
-            self._manager.promised.pop(key, None)
+        for key in self._pending_keys:
+            self._manager.pending_keys.pop(key, None)
         null = self._manager.null_block
         by_page = chain.from_iterable(zip_longest(*self.by_group, fillvalue=null))
-        self._pool.release([*(block for block in by_page if block != null), *self._repeated])
+        self._pool.release([*(block for block in by_page if block != null), *self._full_hit])
         self._reset()
+
+    def _kept_window(self, spec: AttentionSpec) -> range:
+        """The window at the end of a common prefix stays held, since the next hit on that prefix needs it."""
+        return range(spec.first_page(self._common_pages), self._common_pages)
+
+    def _slide_windows(self, since_page: int) -> None:
+        null, page_now = self._manager.null_block, self.written // PAGE_SIZE
+        for spec, table in zip(self._specs, self.by_group, strict=True):
+            for page in range(spec.first_page(since_page), spec.first_page(page_now)):
+                if table[page] != null and page not in self._kept_window(spec):
+                    self._pool.release([table[page]])
+                    table[page] = null
 
     def _page(self, page: int) -> list[int]:
         return [table[page] for table in self.by_group]
 
-    def _short_tables(self) -> "Sequence[array[int]]":
+    def _short_tables(self) -> "list[array[int]]":
         return [table for table in self.by_group if len(table) * PAGE_SIZE == self.capacity]
 
     def _should_wait(self) -> bool:
         """Whether a job that is at least as urgent is about to compute the next page."""
-        level = self._manager.promised.get(self._awaited)
-        return level is not None and level >= self._level
+        priority = self._manager.pending_keys.get(self._missing_key)
+        return priority is not None and priority >= self._priority
 
     def _look_up(
-        self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, first_output: int
+        self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, next_output: int
     ) -> tuple[list[list[int]], list[int]]:
         """The blocks of each page of the longest usable prefix, and those that make this an exact repeat.
 
         A prefix is usable if every group has the pages that the next token attends to.
         """
-        limit, null = first_output // PAGE_SIZE, self._manager.null_block
-        pages, usable = [], 0
+        limit, null = next_output // PAGE_SIZE, self._manager.null_block
+        pages, usable, self._common_pages = [], 0, 0
         # By spec: the page after the last one that is missing.
-        gaps: dict[FullSpec, int] = {}
+        gaps: dict[AttentionSpec, int] = {}
         for page in range(limit):
             blocks = self._manager.find(keys.page(tokens, page))
+            if blocks.count(None) < len(blocks):
+                self._common_pages = page + 1
             if None in blocks:
                 gaps |= {self._specs[group]: page + 1 for group, block in enumerate(blocks) if block is None}
-                if any(gap > spec.first_page(limit) for spec, gap in gaps.items()):
+                if not all(isinstance(spec, WindowSpec) for spec in gaps):
                     break
             pages.append([null if block is None else block for block in blocks])
             if not gaps or all(gap <= spec.first_page(page + 1) for spec, gap in gaps.items()):
                 usable = page + 1
-        self._awaited = keys.page(tokens, usable) if usable < limit else b""
-        if usable < limit or first_output != prompt_length - 1:
+        self._missing_key = keys.page(tokens, usable) if usable < limit else b""
+        if usable < limit or next_output != prompt_length - 1:
             return pages[:usable], []
         last = [block for block in self._manager.find(keys.end(tokens, prompt_length)) if block is not None]
         if len(last) == len(self._specs):
             return pages, last
-        self._awaited = keys.end(tokens, prompt_length)
+        self._missing_key = keys.end(tokens, prompt_length)
         return pages, []

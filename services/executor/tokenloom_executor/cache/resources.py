@@ -29,6 +29,10 @@ class Resource:
         """How many are written before the first that isn't."""
         return (self.written ^ (self.written + 1)).bit_length() - 1
 
+    def copies_from(self, source: "Resource") -> Iterable[tuple[int, int]]:
+        """For `Step.copy_blocks`."""
+        return zip(self.blocks, source.blocks, strict=True)
+
     def own(self) -> None:
         self._manager.pinned += not self.owners
         self.owners += 1

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tokenloom_common.failures import StartupError
 from tokenloom_kernels.layout import PAGE_SIZE
 
 # A windowed layer is sure of room for its window and a prefill chunk of up to this many tokens.
@@ -18,8 +19,8 @@ def pages_for(tokens: int) -> int:
 
 
 @dataclass(frozen=True)
-class FullSpec:
-    """The layer reads the keys and values of every earlier token."""
+class AttentionSpec:
+    """The layer keeps keys and values: those of every earlier token, unless this is a WindowSpec."""
 
     kv_heads: int
     head_size: int
@@ -34,7 +35,7 @@ class FullSpec:
 
 
 @dataclass(frozen=True)
-class WindowSpec(FullSpec):
+class WindowSpec(AttentionSpec):
     """The layer reads only those of the last `window` tokens."""
 
     window: int
@@ -49,16 +50,16 @@ class WindowSpec(FullSpec):
 @dataclass(frozen=True)
 class CacheLayout:
     # For each group: its spec, and the numbers of its attention layers. Groups with no window come first.
-    specs: tuple[FullSpec, ...]
+    specs: tuple[AttentionSpec, ...]
     layers: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(cls, layer_specs: Sequence[FullSpec]) -> "CacheLayout":
+    def of(cls, layer_specs: Sequence[AttentionSpec]) -> "CacheLayout":
         by_spec = defaultdict(list)
         for layer, spec in enumerate(layer_specs):
             by_spec[spec].append(layer)
         if len({(spec.kv_heads, spec.head_size) for spec in by_spec}) > 1:
-            raise ValueError("layers whose keys differ in shape can't share a block")
+            raise StartupError("layers that differ in their KV heads or head size aren't supported")
         counts, allowed = list(map(len, by_spec.values())), _MOST_WASTE * len(layer_specs)
         size = max(n for n in range(1, min(counts) + 1) if sum(-count % n for count in counts) <= allowed)
         groups = [

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from tokenloom_executor.cache.specs import FullSpec, WindowSpec
+from tokenloom_executor.cache.specs import AttentionSpec, WindowSpec
 from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.layers.linear import Linear, by_name
 from tokenloom_executor.layers.norm import RmsNorm
@@ -40,12 +40,12 @@ class Attention(Layer):
         self._qkv = Linear(scope, by_name(qkv, widths), hidden_size, bias, transposed)
         self._norms = [head_norm(scope / name, size=heads.size) for name in ("q_norm", "k_norm") if head_norm]
         bias &= output_bias
-        self._output = Linear(scope, {output: [hidden_size]}, widths[0], bias, transposed, sums_ranks=True)
+        self._output = Linear(scope, {output: [hidden_size]}, widths[0], bias, transposed, row_parallel=True)
 
-    def cache_spec(self, context_length: int) -> FullSpec:
+    def cache_spec(self, context_length: int) -> AttentionSpec:
         heads = self.heads
         if heads.window is None or heads.window >= context_length:
-            return FullSpec(heads.keys, heads.size)
+            return AttentionSpec(heads.keys, heads.size)
         return WindowSpec(heads.keys, heads.size, heads.window)
 
     def __call__(self, x: Tensor, step: StepContext) -> Tensor:

@@ -24,7 +24,7 @@ class Linear(Layer):
     """One product with several of the checkpoint's matrices, which take the same input, joined by rows.
 
     `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
-    A rank holds a share of each width. With `sums_ranks`, it holds a share of the inputs instead.
+    A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead.
     """
 
     def __init__(
@@ -34,22 +34,22 @@ class Linear(Layer):
         inputs: int,
         bias: bool,
         transposed: bool,
-        sums_ranks: bool = False,
+        row_parallel: bool = False,
     ) -> None:
         first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
         super().__init__(scope)
         self.sites: dict[str, Site] = {}
         self.next_site: int = first + len(matrices)
-        self._sums_ranks = sums_ranks
+        self._row_parallel = row_parallel
         self._weights: list[TensorSpec] = []
         self._biases: list[TensorSpec] = []
         for number, (part, widths) in enumerate(matrices.items(), first):
-            name, outputs, split = (scope / part).name, sum(widths), () if sums_ranks else tuple(widths)
+            name, outputs, split = (scope / part).name, sum(widths), () if row_parallel else tuple(widths)
             self.sites[name] = Site(number, inputs, outputs)
-            weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, sums_ranks)
+            weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, row_parallel)
             self._weights.append(weight)
             if bias:
-                self._biases.append(TensorSpec(f"{name}.bias", (outputs,), False, split, sums_ranks))
+                self._biases.append(TensorSpec(f"{name}.bias", (outputs,), False, split, row_parallel))
 
     def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
         return self._weights + self._biases
@@ -65,7 +65,7 @@ class Linear(Layer):
             for site in self.sites.values():
                 self.kernels.add_adapters(y[:, column : column + site.outputs], x, adapters, site.number)
                 column += site.outputs
-        if self._sums_ranks:
+        if self._row_parallel:
             self.shard.all_reduce(y)
         return y
 

@@ -33,7 +33,7 @@ class Mlp(Layer):
         self._activation = Activation.GELU_TANH if activation.startswith("gelu") else Activation.SILU
         self._gated = gated
         self._up = Linear(scope, by_name(up, [inner_size] * (1 + gated)), hidden_size, bias, transposed)
-        self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, sums_ranks=True)
+        self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, row_parallel=True)
 
     def __call__(self, x: Tensor, step: StepContext) -> Tensor:
         return self._down(self.kernels.activate(self._up(x, step), self._activation, self._gated), step)

@@ -16,7 +16,6 @@ class RopeConfig(Config):
     rope_theta: Positive = Field(10_000.0, gt=1)
     partial_rotary_factor: Positive = 1.0
     max_position_embeddings: Length
-    original_max_position_embeddings: Length
     # How GGUF stores Llama 3's scaling.
     frequency_divisors: list[Positive] | None = None
 
@@ -39,6 +38,7 @@ class _LinearRope(RopeConfig):
 class _Llama3Rope(_LinearRope):
     """Slows the pairs that turned only a few times in the trained context, and leaves the fast ones."""
 
+    original_max_position_embeddings: Length
     low_freq_factor: Positive
     high_freq_factor: Positive
 
@@ -50,6 +50,7 @@ class _Llama3Rope(_LinearRope):
 
 
 class _SharpenedRope(RopeConfig):
+    original_max_position_embeddings: Length
     factor: Positive | None = None
     attention_factor: Positive | None = None
 

@@ -1,15 +1,16 @@
 """The settings that families have in common. A family's config adds its own, and changes defaults."""
 
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from tokenloom_executor.layers.mlp import ActivationName
 from tokenloom_executor.layers.rotary import RopeConfig, parse_rope
 from tokenloom_executor.weights.config import Config, ConfigError, Count, Index, LayerCount, Length, Positive
 from tokenloom_kernels.interface import Heads
 
-Section = dict[str, Any]
+Section = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 
 
 class ModelConfig(Config):
@@ -113,5 +114,7 @@ class OptionalWindowConfig(WindowedConfig):
     def slides_by_default(self, layer: int) -> bool:
         return layer >= self.max_window_layers
 
-    def window(self, layer: int) -> int | None:
-        return super().window(layer) if self.use_sliding_window else None
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], prefix: str = "") -> Self:
+        window_off = {} if values.get("use_sliding_window") else {"sliding_window": None}
+        return super().parse({**values, **window_off}, prefix)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import Field
+from pydantic import AliasPath, Field
 from torch import Tensor
 
 from tokenloom_executor.layers import Attention, Mlp, RmsNorm, Rotary, Scope, StepContext, TokenEmbedding
@@ -30,7 +30,8 @@ class Gemma3Config(WindowedConfig):
     hidden_activation: ActivationName = "gelu_pytorch_tanh"
     max_position_embeddings: Length = 131_072
     query_pre_attn_scalar: Positive = 256.0
-    rope_parameters: dict[str, Section] = Field(default_factory=dict)
+    global_section: Section = Field({}, validation_alias=AliasPath("rope_parameters", "full_attention"))
+    local_section: Section = Field({}, validation_alias=AliasPath("rope_parameters", "sliding_attention"))
     rope_theta: Positive | None = 1_000_000.0
     rope_local_base_freq: Positive = 10_000.0
     sliding_window_pattern: Count = 6
@@ -43,12 +44,10 @@ class Gemma3Config(WindowedConfig):
         return replace(super().heads(layer), scale=self.query_pre_attn_scalar**-0.5)
 
     def rope(self) -> RopeConfig:
-        section = self.rope_parameters.get("full_attention", {})
-        return self.merge_rope(section, self.rope_scaling, self.rope_theta)
+        return self.merge_rope(self.global_section, self.rope_scaling, self.rope_theta)
 
     def local_rope(self) -> RopeConfig:
-        section = self.rope_parameters.get("sliding_attention", {})
-        return self.merge_rope(section, {}, self.rope_local_base_freq)
+        return self.merge_rope(self.local_section, {}, self.rope_local_base_freq)
 
 
 def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +60,7 @@ class Gemma3(Model):
     config_class = Gemma3Config
     gguf = GgufDialect("gemma3", norm_offset=1.0, adjust=_from_gguf)
     unused_tensors = r"^(vision_tower|multi_modal_projector)\."
-    needs_bfloat16 = True
+    multimodal = needs_bfloat16 = True
 
     def __init__(self, scope: Scope, config: Gemma3Config) -> None:
         super().__init__(scope, config)

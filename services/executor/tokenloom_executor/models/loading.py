@@ -16,11 +16,12 @@ from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Scope
+from tokenloom_executor.models.config import ModelConfig
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.pooling import pools_by_mean
 from tokenloom_executor.models.registry import FAMILIES
 from tokenloom_executor.weights.checkpoint import Checkpoint
-from tokenloom_executor.weights.config import Config, choose, reading
+from tokenloom_executor.weights.config import choose, reading
 from tokenloom_executor.weights.gguf_config import gguf_config
 from tokenloom_executor.weights.gguf_tensors import GgufCheckpoint
 from tokenloom_executor.weights.loader import WeightLoader
@@ -33,9 +34,8 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _SECONDS_BETWEEN_LINES = 5
 
 
-class _TopLevel(Config):
+class _TopLevel(ModelConfig):
     unsupported = ("quantization_config",)
-    # A multimodal checkpoint keeps its text model's settings here.
     text_config: dict[str, Any] | None = None
     pooling_mode: str | None = None
 
@@ -53,8 +53,8 @@ class ModelSource:
                 values, self._dialect = gguf_config(files.gguf, dialects)
             self.family = choose(FAMILIES, "model_type", values.get("model_type"))
             top = _TopLevel.parse(values)
-            prefix = "text_config." if top.text_config else ""
-            self.config = self.family.config_class.parse(top.text_config or values, prefix)
+            nested = self.family.multimodal and top.text_config
+            self.config = self.family.config_class.parse(nested or values, "text_config." if nested else "")
             self.pools_by_mean = pools_by_mean(files, top.pooling_mode)
         self._values = values
         saved_as = _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)

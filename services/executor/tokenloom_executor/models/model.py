@@ -20,6 +20,8 @@ class Model(ABC):
     gguf: ClassVar[GgufDialect | None] = None
     # A pattern for tensors that checkpoints hold, and that have no part in a text's forward pass.
     unused_tensors: ClassVar[str | None] = None
+    # Set if some checkpoints keep the text model's settings under `text_config`.
+    multimodal: ClassVar[bool] = False
     # Set if activations can overflow float16. CUDA then computes in bfloat16 whatever the weights' type.
     needs_bfloat16: ClassVar[bool] = False
 

@@ -59,7 +59,7 @@ class Scheduler:
 
     @property
     def has_spare_pages(self) -> bool:
-        """Whether a page could go to a guess, and every decoding job still get one."""
+        """Whether a page could go to a draft token, and every decoding job still get one."""
         return self.cache.available > len(self.decoding)
 
     def ready_to_decode(self, most: int) -> list[AnyJob]:

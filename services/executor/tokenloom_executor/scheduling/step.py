@@ -51,7 +51,7 @@ class Step:
         return count
 
     def reserve_transfer(self, vectors: int) -> bool:
-        """Copies and reads have no rows, so they pay in space, or any number of them could join one step."""
+        """Copies and reads have no rows, so they use up list space, which limits how many join a step."""
         size = min(vectors * self._limits.hidden_size, self._limits.list_space // 4)
         if fits := self._space - size >= self._limits.list_space // 2:
             self._space -= size

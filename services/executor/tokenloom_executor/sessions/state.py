@@ -5,7 +5,7 @@ from tokenloom_common.failures import bad_field
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.manager import CacheManager
 from tokenloom_executor.cache.resources import ResourcePool
-from tokenloom_executor.cache.specs import CacheLayout, FullSpec
+from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.scheduling.sampling import TokenRange
 from tokenloom_executor.sessions.history import History
@@ -24,8 +24,9 @@ class SharedState:
         self.idle_seconds = settings.session_idle_seconds
         limits = engine.runner.limits
         self.pages = ResourcePool("page", self.scheduler.cache, int(limits.pages * settings.session_share))
-        # An embedding is never overwritten where it is, so half of the spare states are for the new values.
-        states = CacheManager(CacheLayout.of([FullSpec(0, 0)]), limits.spare_states)
+        # A manager with no KV memory behind it hands out the spare states. An embedding is never overwritten
+        # where it is, so half of them are for the new values.
+        states = CacheManager(CacheLayout.of([AttentionSpec(0, 0)]), limits.spare_states)
         self.embeddings = ResourcePool("embedding", states, states.total // 2, first_state=limits.blocks)
         self.snapshots = Snapshots(settings.snapshot_seconds)
         self.leases = Leases(engine)

@@ -112,7 +112,7 @@ class Transaction:
             resource = pool.take()
             self.bind(table, handle, resource)
             if kept:
-                self.copies += zip(resource.blocks, old.blocks, strict=True)
+                self.copies += resource.copies_from(old)
         elif old.recallable and any(moved is old for _, _, moved in self._moves):
             # Two of its own handles shared the resource, so there is nobody to wait for.
             raise pool.shortage(1, "other requests leave none free")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 import structlog
 
-from tokenloom_executor.cache.manager import CacheManager, SequenceCache
+from tokenloom_executor.cache.manager import Admission, CacheManager, SequenceCache
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.scheduling.sampling import DrawSpec, with_logprob
 from tokenloom_executor.scheduling.scheduler import Scheduler
@@ -26,7 +26,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def draft(self, counts: dict[SpeculativeJob, int]) -> None:
-        """Sets each settled job's `drafts`, to at most its count. The job has pages for that many."""
+        """Sets each job's `drafts`, to at most its count. The job has pages for that many."""
 
 
 class NgramDrafter(Drafter):
@@ -40,7 +40,7 @@ class NgramDrafter(Drafter):
 
 
 class ModelDrafter(Drafter):
-    """A smaller model, with a cache of its own. It runs each job from the start, and uses no prefix cache."""
+    """A smaller model, with a pool and a prefix cache of its own."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -63,7 +63,7 @@ class ModelDrafter(Drafter):
             log.warning("the draft model failed", error=type(error).__name__)
             for job in counts:
                 job.drop_drafts()
-                job.note_round(accepted=0)
+                job.record_acceptance(accepted=0)
 
     def _extend(self, jobs: list[SpeculativeJob]) -> list[SpeculativeJob]:
         """Drafts one more token for each job that has caught up, and returns those worth going on with."""
@@ -72,17 +72,23 @@ class ModelDrafter(Drafter):
         rows_allowed = min(limits.rows, self._scheduler.prefill_rows + 2 * len(jobs))
         step, drawing = Step(limits, rows_allowed), []
         for job in jobs:
+            cache = job.draft_cache = job.draft_cache or SequenceCache(self._cache, job.request.keys.fork())
+            if not cache.size:
+                if cache.admit(job.tokens, job.prompt_length, job.computed, 0) is not Admission.ADMITTED:
+                    job.record_acceptance(accepted=0)
+                    continue
+                job.draft_slots = cache.written
             start, known = job.draft_slots, len(job.tokens)
-            cache = job.draft_cache = job.draft_cache or SequenceCache(self._cache)
             # No rejected draft can take it back before this slot, so windows may move up to it.
             cache.commit(job.tokens, job.prompt_length, min(start, job.computed))
             rows = [*job.tokens[start : start + step.rows_left], *job.drafts[max(0, start - known) :]]
             end = cache.grow(min(start + min(len(rows), step.rows_left), limits.context_length))
             # The same key as the real draw, so that two close distributions pick the same token.
             spec = DrawSpec(with_logprob(job.spec.record), job.spec.bias)
-            if end == start and not cache.can_grow:
-                # Jobs that share a prefix each hold a copy here, so this pool can fill before the main one.
-                job.note_round(accepted=0)
+            if start == cache.capacity and not cache.can_grow:
+                # Its blocks let another job go on.
+                job.drop_drafts()
+                job.record_acceptance(accepted=0)
             if end == start or step.room_for_draws(cache, spec) < 1:
                 continue
             # A prompt may hold spare ids of the main model that this one lacks.

@@ -34,7 +34,7 @@ class SpeculativeJob(GenerationJob):
         return len(self.tokens) < self._backoff_until
 
     @property
-    def settled(self) -> bool:
+    def ready_to_draft(self) -> bool:
         """Whether its newest token is known, and is the only one that has not been run."""
         return self.planned == self.computed == len(self.tokens) - 1 >= self.prompt_length
 
@@ -97,9 +97,9 @@ class SpeculativeJob(GenerationJob):
             accepted += 1
         self.planned, self.draft_slots = self.computed, min(self.draft_slots, self.computed)
         self.request.stats.accepted_tokens += accepted
-        self.note_round(accepted)
+        self.record_acceptance(accepted)
 
-    def note_round(self, accepted: int) -> None:
+    def record_acceptance(self, accepted: int) -> None:
         self._misses = 0 if accepted else self._misses + 1
         self._backoff_until = len(self.tokens) + min((1 << min(self._misses, 7)) - 2, MAX_BACKOFF_TOKENS)
 

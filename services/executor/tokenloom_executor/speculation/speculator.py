@@ -27,9 +27,9 @@ class Speculator:
             if isinstance(job, SpeculativeJob) and not job.backing_off and self._drafter.may_draft(job)
         ]
         # A draft follows from the newest token, and is worth more than planning ahead of that token.
-        if self._scheduler.in_flight and not all(job.settled for job in jobs):
+        if self._scheduler.in_flight and not all(job.ready_to_draft for job in jobs):
             return False
-        jobs = [job for job in jobs if job.settled][:spare]
+        jobs = [job for job in jobs if job.ready_to_draft][:spare]
         if counts := {job: count for job in jobs if (count := job.reserve(spare // len(jobs)))}:
             self._drafter.draft(counts)
         return True

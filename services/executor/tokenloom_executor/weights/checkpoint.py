@@ -39,9 +39,8 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """A quantized matrix: uint8 [outputs, a row's bytes]."""
-
+class QuantizedMatrix:
+    # uint8 [outputs, a row's bytes].
     data: Tensor
     format: WeightFormat
 
@@ -71,8 +70,8 @@ class Checkpoint(ABC):
         """Fails, from the headers alone, unless the checkpoint holds these tensors and no others."""
 
     @abstractmethod
-    def read(self, spec: TensorSpec) -> Tensor | Blocks:
-        """In memory of its own, so that no page of the file stays mapped. A vector is never Blocks."""
+    def read(self, spec: TensorSpec) -> Tensor | QuantizedMatrix:
+        """In memory of its own, so that no page of the file stays mapped. A vector is never quantized."""
 
 
 def match_listings(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
@@ -11,7 +11,13 @@ from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
 from tokenloom_common.gguf_file import GgufFile
-from tokenloom_executor.weights.checkpoint import Blocks, Checkpoint, Listing, TensorSpec, match_listings
+from tokenloom_executor.weights.checkpoint import (
+    Checkpoint,
+    Listing,
+    QuantizedMatrix,
+    TensorSpec,
+    match_listings,
+)
 from tokenloom_executor.weights.quantization import from_ggml
 from tokenloom_kernels.blocks import BLOCK_BYTES
 
@@ -38,7 +44,7 @@ class GgufDialect:
     adjust: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
 
 
-def read_stored(file: GgufFile, name: str) -> Tensor | Blocks:
+def read_stored(file: GgufFile, name: str) -> Tensor | QuantizedMatrix:
     info, listing = file.tensors[name], _checked_listing(file, name)
     data = torch.empty(_byte_shape(file, name), dtype=torch.uint8)
     try:
@@ -48,7 +54,7 @@ def read_stored(file: GgufFile, name: str) -> Tensor | Blocks:
                 raise listing.error("was cut short while it was read")
     except OSError as error:
         raise listing.error(f"can't be read: {error.strerror}") from error
-    stored: Tensor | Blocks
+    stored: Tensor | QuantizedMatrix
     if info.ggml_type in FLOAT_TYPES:
         stored = floats = data.view(FLOAT_TYPES[info.ggml_type])
     else:
@@ -72,11 +78,11 @@ class GgufCheckpoint(Checkpoint):
         shapes = {self._stored_name(spec.name): spec.shape for spec in specs}
         match_listings(self._file.path, self._listings, shapes)
 
-    def read(self, spec: TensorSpec) -> Tensor | Blocks:
+    def read(self, spec: TensorSpec) -> Tensor | QuantizedMatrix:
         stored = read_stored(self._file, self._stored_name(spec.name))
         if self._dialect.interleaved_rotary and (".q_proj." in spec.name or ".k_proj." in spec.name):
             order = torch.arange(spec.shape[0]).view(-1, self._head_size // 2, 2).transpose(1, 2).flatten()
-            return stored[order] if isinstance(stored, Tensor) else Blocks(stored.data[order], stored.format)
+            return stored[order] if isinstance(stored, Tensor) else replace(stored, data=stored.data[order])
         if self._dialect.norm_offset and spec.name.endswith("norm.weight"):
             assert isinstance(stored, Tensor)
             return stored.float() - self._dialect.norm_offset

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tokenloom_common.failures import StartupError
-from tokenloom_executor.weights.checkpoint import Blocks, Checkpoint, TensorSpec
+from tokenloom_executor.weights.checkpoint import Checkpoint, QuantizedMatrix, TensorSpec
 from tokenloom_executor.weights.quantization import quantize
 from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.blocks import BLOCK_SIZE
@@ -25,17 +25,17 @@ class WeightLoader:
         assert isinstance(stored, Tensor)
         return stored.float()
 
-    def matrix(self, spec: TensorSpec, format: WeightFormat | None) -> Tensor | Blocks:
+    def matrix(self, spec: TensorSpec, format: WeightFormat | None) -> Tensor | QuantizedMatrix:
         stored = self.shard.cut(spec, self.checkpoint.read(spec))
-        if format and isinstance(stored, Blocks):
+        if format and isinstance(stored, QuantizedMatrix):
             raise StartupError("--quantize needs float weights, and this GGUF file is already quantized")
         if format and isinstance(stored, Tensor) and stored.shape[1] % BLOCK_SIZE == 0:
             return quantize(stored, format)
         return stored
 
-    def pack(self, stored: Tensor | Blocks, bias: Tensor | None = None) -> Weight:
+    def pack(self, stored: Tensor | QuantizedMatrix, bias: Tensor | None = None) -> Weight:
         try:
-            if isinstance(stored, Blocks):
+            if isinstance(stored, QuantizedMatrix):
                 return self.kernels.pack_blocks(stored.data, stored.format, bias)
             return self.kernels.pack(stored, bias)
         except ValueError as error:

@@ -31,9 +31,8 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise StartupError(f"{path} is truncated, or isn't safetensors: {reason}") from error
 
 
-def list_tensors(path: Path, file: Any, unused: str | None = None) -> Iterator[Listing]:
-    names = file.keys()
-    for name in names:
+def list_tensors(path: Path, file: Any, unused: str | None) -> Iterator[Listing]:
+    for name in file.keys():  # noqa: SIM118
         if not re.search(f"{_UNUSED}|{unused or _UNUSED}", bare_name(name)):
             header = file.get_slice(name)
             listing = Listing(path, name, tuple(header.get_shape()))

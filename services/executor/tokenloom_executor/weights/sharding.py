@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_common.failures import StartupError
-from tokenloom_executor.weights.checkpoint import Blocks, TensorSpec
+from tokenloom_executor.weights.checkpoint import QuantizedMatrix, TensorSpec
 from tokenloom_kernels.blocks import BLOCK_SIZE
 
 
@@ -25,7 +25,7 @@ class Shard:
             raise StartupError(f"--tensor-parallel {self.ranks} doesn't divide the model's {count} {what}")
         return count // self.ranks
 
-    def cut(self, spec: TensorSpec, stored: Tensor | Blocks) -> Tensor | Blocks:
+    def cut(self, spec: TensorSpec, stored: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
         if self.ranks == 1 or not (spec.split_outputs or spec.split_inputs):
             return stored
         if isinstance(stored, Tensor):

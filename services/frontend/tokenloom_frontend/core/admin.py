@@ -7,13 +7,12 @@ from google.rpc import code_pb2
 
 from tokenloom.v1 import admin_pb2 as pb
 from tokenloom_common import executor_pb2
-from tokenloom_common.failures import RequestError, bad_field
-from tokenloom_common.field_checks import MAX_NOISE_SEEDS, check_finite, check_name
+from tokenloom_common.failures import RequestError
+from tokenloom_common.field_checks import check_derivation, check_name
 from tokenloom_frontend.core.call import Caller
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.executors.peer import Peer
-from tokenloom_frontend.text.limits import check_count
 
 
 class AdminCalls:
@@ -53,7 +52,7 @@ class AdminCalls:
     ) -> pb.DeriveAdapterResponse:
         with self._gate.admit(caller, "DeriveAdapter", kind="admin"):
             first, *others = _linked([self._catalog.find(request.model)])
-            _check_derivation(request)
+            check_derivation(request)
             request.ClearField("model")
             order = executor_pb2.AdministerRequest(derive_adapter=request)
             # One goes first, so that a taken name or a bad base stops the order before it spreads.
@@ -82,13 +81,3 @@ async def _tell(peers: list[Peer], order: executor_pb2.AdministerRequest) -> lis
 
     await asyncio.gather(*map(tell, peers))
     return errors
-
-
-def _check_derivation(request: pb.DeriveAdapterRequest) -> None:
-    check_name(request.base, "base")
-    check_name(request.name, "name")
-    check_count("seeds", len(request.seeds), MAX_NOISE_SEEDS, "entries")
-    if len(request.weights) != len(request.seeds):
-        raise bad_field("weights", f"must have {len(request.seeds)} entries, one for each seed")
-    for weight in request.weights:
-        check_finite(weight, "weights")

@@ -1,4 +1,4 @@
-"""The most that one request may bring. docs/api.md lists these."""
+"""The most that one request may bring. docs/limits.md lists these."""
 
 from tokenloom_common.failures import bad_field
 
