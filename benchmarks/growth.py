@@ -11,7 +11,7 @@ from benchmarks.cpu.rounds import SMALL, header, row
 from benchmarks.host_step import idle_rig
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.settings import FrontendSettings
-from tokenloom_frontend.text import load_text
+from tokenloom_frontend.text.loading import load_text
 
 
 def executor_cases():

@@ -35,7 +35,7 @@ class NoModel:
 
 def idle_rig(pages):
     limits = Limits(NoModel.cache_layout, pages, 0, 1 << 20, VOCAB_SIZE, 1, 8192, 256, 1 << 22)
-    runner = ModelRunner(NoModel(), NoModel.scope.kernels, limits)
+    runner = ModelRunner(NoModel(), limits)
     runner.overlaps = True
     runner._result_rows.zero_()
     rig = Rig(runner, token_count=VOCAB_SIZE)

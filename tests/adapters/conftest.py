@@ -3,7 +3,7 @@ import pytest
 from tests.support.direct_model import DirectModel
 from tests.support.lora import write_adapter
 from tokenloom.v1.common_pb2 import Adapter
-from tokenloom_executor.adapters import AdapterStore
+from tokenloom_executor.adapters.store import AdapterStore
 
 
 class Shelf:
@@ -12,7 +12,7 @@ class Shelf:
     def __init__(self, model, folder, megabytes=1):
         folder.mkdir()
         self.model, self.folder, self.direct = model, folder, DirectModel(model)
-        self.store = AdapterStore(str(folder), megabytes, self.direct.model, self.direct.kernels)
+        self.store = AdapterStore(str(folder), megabytes, self.direct.model)
 
     def write(self, name, **config):
         return write_adapter(self.model, self.folder / name, **config)

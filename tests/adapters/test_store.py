@@ -13,7 +13,8 @@ from tests.support.toy_runner import ToyRunner
 from tokenloom.v1.admin_pb2 import DeriveAdapterRequest
 from tokenloom.v1.common_pb2 import Adapter
 from tokenloom_common.failures import RequestError, StartupError
-from tokenloom_executor.adapters import AdapterStore, store
+from tokenloom_executor.adapters import store
+from tokenloom_executor.adapters.store import AdapterStore
 
 # Two of these fit in the shelf's megabyte, and three don't.
 LARGE = {"r": 48}
@@ -53,7 +54,7 @@ def test_a_name_never_reaches_outside_the_directory(shelf, tmp_path):
 def test_without_a_directory_there_are_no_adapters(shelf, tmp_path):
     assert "--adapter-dir" in ToyRunner().lease(Adapter(name="a")).exception(60).message
     with pytest.raises(StartupError, match="isn't a folder"):
-        AdapterStore(str(tmp_path / "none"), 1, shelf.direct.model, shelf.direct.kernels)
+        AdapterStore(str(tmp_path / "none"), 1, shelf.direct.model)
 
 
 def test_replaced_weights_load_beside_the_leased_old_ones(shelf):

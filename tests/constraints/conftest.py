@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support import text_models as tm
-from tokenloom_executor.constraints import grammars_for
+from tokenloom_executor.constraints.grammars import grammars_for
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import pytest
 from tests.support import schemas
 from tests.support import text_models as tm
 from tests.support.tiny_models import CHAT_TEMPLATE
-from tokenloom_executor.constraints import grammars_for
+from tokenloom_executor.constraints.grammars import grammars_for
 
 THINK = ["<think>", "</think>"]
 CALL = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import text_models as tm
 from tokenloom_common import executor_pb2
-from tokenloom_executor.constraints import Grammars, grammars_for
+from tokenloom_executor.constraints.grammars import Grammars, grammars_for
 
 
 def outputs(text, constraint, count=30):

@@ -13,7 +13,7 @@ from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings, FrontendSettings
 from tokenloom_executor.assembly import load_runner
-from tokenloom_frontend.text import load_text
+from tokenloom_frontend.text.loading import load_text
 from tokenloom_kernels.cpu import CpuKernels
 
 SCHEMA = {"type": "array", "items": {"enum": ["the dog", "the loom"]}, "minItems": 6, "maxItems": 9}

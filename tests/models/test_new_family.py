@@ -11,7 +11,7 @@ from tests.support.families import edited
 from tests.support.lora import load_adapted, write_adapter
 from tests.support.tools import ROOT
 from tokenloom.v1.common_pb2 import Adapter
-from tokenloom_executor.adapters import AdapterStore
+from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.registry import FAMILIES
 
 
@@ -35,6 +35,6 @@ def test_it_matches_transformers(folder, tmp_path):
 def test_it_takes_adapters(folder, tmp_path):
     expected = expected_logprobs(load_adapted(folder, write_adapter(folder, tmp_path / "tuned")))
     direct = DirectModel(folder)
-    store = AdapterStore(str(tmp_path), 1, direct.model, direct.kernels)
+    store = AdapterStore(str(tmp_path), 1, direct.model)
     lease = store.acquire(Adapter(name="tuned")).result()
     assert gap(direct.logprobs(store=store, slot=lease.slot), expected) < 1e-3

@@ -13,7 +13,7 @@ from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError
 from tokenloom_common.settings import FrontendSettings
-from tokenloom_frontend.text import load_text
+from tokenloom_frontend.text.loading import load_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STOP, LENGTH = inference_pb2.FINISH_REASON_STOP, inference_pb2.FINISH_REASON_LENGTH

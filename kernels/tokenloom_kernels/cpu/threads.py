@@ -150,7 +150,6 @@ class Threads:
     """The caller of `play` is one of the `count`. One caller at a time."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
         words = np.zeros(16, np.int64)
         state = words[-words.ctypes.data % 64 // 8 :][:8]
         state[[WAKE_READER, WAKE_WRITER]] = os.pipe()

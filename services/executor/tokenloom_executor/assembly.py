@@ -7,7 +7,7 @@ import torch
 
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings
-from tokenloom_executor.adapters import AdapterStore
+from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.loading import ModelSource, load_model
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
@@ -28,13 +28,13 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
         model = load_checked(settings, kernels)
         adapters = None
         if settings.adapter_dir is not None:
-            adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model, kernels)
+            adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model)
         draft = _load_draft(settings, kernels, model)
-        runner = ModelRunner(model, kernels, choose_limits(settings, model, kernels, draft), adapters)
+        runner = ModelRunner(model, choose_limits(settings, model, draft), adapters)
         warm_up(runner)
         if draft is not None:
             limits = limits_for(draft, runner.limits.pages, runner.limits.rows, spare_states=0)
-            runner.draft = ModelRunner(draft, kernels, limits)
+            runner.draft = ModelRunner(draft, limits)
             warm_up(runner.draft)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"model {settings.model!r} doesn't fit in {kernels.device.type} memory") from error

@@ -12,7 +12,7 @@ from tokenloom_common.failures import RequestError
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_common.tracing import Attributes, TraceSpan
 from tokenloom_executor.cache.keys import PrefixKeys
-from tokenloom_executor.constraints import Constraint
+from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.jobs.embedding import EmbedWork
 from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams

@@ -7,7 +7,7 @@ from functools import cached_property
 from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError
-from tokenloom_executor.constraints import Grammars, grammars_for
+from tokenloom_executor.constraints.grammars import Grammars, grammars_for
 from tokenloom_executor.jobs.embedding import EmbedWork
 from tokenloom_executor.jobs.generation import GenerationJob
 from tokenloom_executor.jobs.results import Ending, Results

@@ -9,7 +9,7 @@ from tests.support.lora import PATTERNS, load_adapted, write_adapter
 from tests.support.tiny_models import write_model
 from tokenloom.v1.common_pb2 import Adapter
 from tokenloom_common.failures import StartupError
-from tokenloom_executor.adapters import AdapterStore
+from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_kernels.cuda import CudaKernels
 
 
@@ -24,7 +24,7 @@ def test_an_adapter_is_off_by_at_most_twice_what_peft_in_bf16_is(kernels, tmp_pa
     exact = expected_logprobs(reference, tokens)
     narrow = expected_logprobs(reference.bfloat16(), tokens)
     direct = DirectModel(folder, kernels)
-    store = AdapterStore(str(tmp_path), 1, direct.model, kernels)
+    store = AdapterStore(str(tmp_path), 1, direct.model)
     lease = store.acquire(Adapter(name="a")).result(60)
     assert gap(direct.logprobs(tokens, store, lease.slot), exact) <= 2 * gap(narrow, exact)
 

@@ -22,7 +22,6 @@ from tokenloom_executor.adapters.noise import perturbed
 from tokenloom_executor.adapters.peft_folder import read_lora
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.weights.checkpoint import is_finite
-from tokenloom_kernels.interface import Kernels
 
 MAX_LOADED = 255
 WAIT_SECONDS = 60.0
@@ -37,9 +36,9 @@ class _Key:
 
 
 class AdapterStore:
-    def __init__(self, folder: str, megabytes: int, model: Model, kernels: Kernels) -> None:
+    def __init__(self, folder: str, megabytes: int, model: Model) -> None:
         self._directory = AdapterDirectory(folder)
-        self._sites, unused = model.sites, model.unused_tensors
+        self._sites, unused, kernels = model.sites, model.unused_tensors, model.scope.kernels
         dtype = kernels.cache_dtype
         elements = megabytes * 2**20 // dtype.itemsize
         if elements >= 2**31:

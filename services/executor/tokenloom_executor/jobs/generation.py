@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError
-from tokenloom_executor.constraints import Constraint
+from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.jobs.cached import CachedJob, Progress
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.jobs.results import Logprobs

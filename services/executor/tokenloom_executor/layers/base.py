@@ -37,11 +37,12 @@ class Scope:
 class Layer:
     def __init__(self, scope: Scope) -> None:
         self.name, self.kernels, self.shard = scope.name, scope.kernels, scope.shard
+        self.specs: list[TensorSpec] = []
         scope.layers.append(self)
 
     def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
         """Those that `load` will read. The layers inside this one list and load their own."""
-        return []
+        return self.specs
 
     def load(self, loader: WeightLoader) -> None:
         pass

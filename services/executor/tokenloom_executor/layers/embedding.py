@@ -48,13 +48,10 @@ class PositionEmbedding(Layer):
 
     def __init__(self, scope: Scope, positions: int, hidden_size: int) -> None:
         super().__init__(scope)
-        self._spec = TensorSpec(f"{self.name}.weight", (positions, hidden_size))
-
-    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
-        return [self._spec]
+        self.specs = [TensorSpec(f"{self.name}.weight", (positions, hidden_size))]
 
     def load(self, loader: WeightLoader) -> None:
-        self._table = loader.pack(loader.matrix(self._spec, None))
+        self._table = loader.pack(loader.matrix(self.specs[0], None))
 
     def __call__(self, step: StepContext) -> Tensor:
         return self.kernels.embed(self._table, step.batch.positions)

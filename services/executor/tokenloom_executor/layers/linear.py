@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_executor.layers.base import Layer, Scope, StepContext
-from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.checkpoint import TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_executor.weights.quantization import join
 
@@ -50,9 +50,7 @@ class Linear(Layer):
             self._weights.append(weight)
             if bias:
                 self._biases.append(TensorSpec(f"{name}.bias", (outputs,), False, split, row_parallel))
-
-    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
-        return self._weights + self._biases
+        self.specs = self._weights + self._biases
 
     def load(self, loader: WeightLoader) -> None:
         matrix = join([loader.matrix(spec, loader.format) for spec in self._weights])

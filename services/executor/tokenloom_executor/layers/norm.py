@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tokenloom_executor.layers.base import Layer, Scope
-from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
+from tokenloom_executor.weights.checkpoint import TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_kernels.interface import Norm
 
@@ -16,13 +16,10 @@ class RmsNorm(Layer):
         super().__init__(scope)
         self._epsilon, self._offset = epsilon, offset
         parts = ["weight", "bias"] if self.centered else ["weight"]
-        self._tensors = [TensorSpec(f"{self.name}.{part}", (size,)) for part in parts]
-
-    def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
-        return self._tensors
+        self.specs = [TensorSpec(f"{self.name}.{part}", (size,)) for part in parts]
 
     def load(self, loader: WeightLoader) -> None:
-        scale, *bias = (loader.vector(spec).to(self.kernels.device) for spec in self._tensors)
+        scale, *bias = (loader.vector(spec).to(self.kernels.device) for spec in self.specs)
         self.weights = Norm(scale + self._offset, bias[0] if bias else None, self._epsilon, self.centered)
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:

@@ -95,13 +95,13 @@ def _join(settings: ExecutorSettings, rank: int, rendezvous: str) -> ShardRunner
     model = _together(group, lambda: assembly.load_checked(settings, kernels, shard))
     group.watch()
     try:
-        own_limits = choose_limits(settings, model, kernels)
+        own_limits = choose_limits(settings, model)
     except StartupError as error:
         # Sizing runs a step, in the middle of which the others may be waiting. Only an exit reaches them.
         log.error(str(error), rank=rank)
         os._exit(1)
     limits = min(group.gather(own_limits), key=lambda each: each.pages)
-    runner = ShardRunner(model, kernels, limits, group)
+    runner = ShardRunner(model, limits, group)
     warm_up(runner)
     return runner
 

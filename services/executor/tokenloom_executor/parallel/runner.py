@@ -9,14 +9,13 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.parallel.group import RankGroup
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
-from tokenloom_kernels.interface import Kernels
 
 
 class ShardRunner(ModelRunner):
     """Only rank 0 samples and reads. The others just keep their part of the KV cache in step."""
 
-    def __init__(self, model: Model, kernels: Kernels, limits: Limits, group: RankGroup) -> None:
-        super().__init__(model, kernels, limits)
+    def __init__(self, model: Model, limits: Limits, group: RankGroup) -> None:
+        super().__init__(model, limits)
         self._group = group
         # Until this is set, every rank makes the same plans for itself.
         self.leading = False

@@ -10,7 +10,8 @@ from tokenloom_common.failures import RequestError
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
 
 if TYPE_CHECKING:
-    from tokenloom_executor.adapters import AdapterStore, Lease
+    from tokenloom_executor.adapters.arena import Lease
+    from tokenloom_executor.adapters.store import AdapterStore
 
 
 @dataclass(frozen=True)

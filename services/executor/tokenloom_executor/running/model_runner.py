@@ -2,12 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import Int32s, Mirror, indices
 from tokenloom_executor.running.interface import ModelFacts, Runner
@@ -15,11 +15,7 @@ from tokenloom_executor.running.kv_cache import KvCache
 from tokenloom_executor.running.side_work import SideWork
 from tokenloom_executor.running.staging import BatchStaging, DrawStaging
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
-from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.layout import SAMPLE_RESULT
-
-if TYPE_CHECKING:
-    from tokenloom_executor.adapters import AdapterStore
 
 _RESULT_INTS = SAMPLE_RESULT.itemsize // 4
 
@@ -34,11 +30,9 @@ class _InFlight:
 class ModelRunner(Runner):
     """Keeps nothing about requests: a plan says all, so any step can be lost and planned again."""
 
-    def __init__(
-        self, model: Model, kernels: Kernels, limits: Limits, adapters: "AdapterStore | None" = None
-    ) -> None:
+    def __init__(self, model: Model, limits: Limits, adapters: AdapterStore | None = None) -> None:
         self.model = model
-        self.kernels = kernels
+        self.kernels = kernels = model.scope.kernels
         self.limits = limits
         self.adapters = adapters
         rotary = bool(model.rotaries)

@@ -12,7 +12,6 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
-from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.layout import PAGE_SIZE
 
 # By kernel set.
@@ -28,13 +27,12 @@ CUDA_SHARE = 0.9
 MAX_BLOCKS = 1 << 22
 
 
-def choose_limits(
-    settings: ExecutorSettings, model: Model, kernels: Kernels, draft: Model | None = None
-) -> Limits:
+def choose_limits(settings: ExecutorSettings, model: Model, draft: Model | None = None) -> Limits:
+    kernels = model.scope.kernels
     device, rows = kernels.device.type, settings.max_batch_tokens or DEFAULT_ROWS[kernels.name]
     models = [each for each in (model, draft) if each]
-    page_bytes = sum(_page_bytes(each, kernels) for each in models)
-    free = _free_device_bytes(model, kernels, rows) if device == "cuda" else _free_host_bytes()
+    page_bytes = sum(map(_page_bytes, models))
+    free = _free_device_bytes(model, rows) if device == "cuda" else _free_host_bytes()
     # The rotary tables cover the longest context that a pool in this memory could hold.
     longest = model.cache_layout.longest_sequence(free // page_bytes, model.context_length)
     free -= longest * sum(4 * rotary.width for each in models for rotary in each.rotaries)
@@ -59,18 +57,18 @@ def limits_for(model: Model, pages: int, rows: int, spare_states: int = SPARE_ST
     return Limits(layout, pages, spare_states, length, vocab_size, hidden_size, rows, MAX_DRAWS, list_space)
 
 
-def _page_bytes(model: Model, kernels: Kernels) -> int:
-    layout = model.cache_layout
+def _page_bytes(model: Model) -> int:
+    layout, kernels = model.cache_layout, model.scope.kernels
     elements = 2 * PAGE_SIZE * layout.group_size * sum(s.kv_heads * s.head_size for s in layout.specs)
     states = layout.groups * model.embedding.hidden_size
     return elements * kernels.cache_dtype.itemsize + states * kernels.dtype.itemsize
 
 
-def _free_device_bytes(model: Model, kernels: Kernels, rows: int) -> int:
+def _free_device_bytes(model: Model, rows: int) -> int:
     """What is left beside the largest step, measured by running one."""
     torch.cuda.empty_cache()
     try:
-        run_dummy_step(ModelRunner(model, kernels, limits_for(model, 1, rows)), rows)
+        run_dummy_step(ModelRunner(model, limits_for(model, 1, rows)), rows)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"a step of {rows} tokens overfills the GPU: lower --max-batch-tokens") from error
     # The allocator still holds the step's peak, so this figure leaves it out.

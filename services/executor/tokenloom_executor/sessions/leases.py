@@ -9,7 +9,7 @@ from tokenloom_executor.engine import Engine
 from tokenloom_executor.sessions.transaction import NotYet
 
 if TYPE_CHECKING:
-    from tokenloom_executor.adapters import Lease
+    from tokenloom_executor.adapters.arena import Lease
 
 
 @dataclass

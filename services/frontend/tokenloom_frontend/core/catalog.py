@@ -14,7 +14,7 @@ from tokenloom_frontend.executors.discovery import Target, targets_by_model
 from tokenloom_frontend.executors.peer import Dialer
 from tokenloom_frontend.executors.pool import ExecutorPool
 from tokenloom_frontend.executors.routing import PrefixRouter, Router
-from tokenloom_frontend.text import load_text
+from tokenloom_frontend.text.loading import load_text
 from tokenloom_frontend.text.model import TextModel
 
 _REFUSAL_CHECK_SECONDS = 0.5
