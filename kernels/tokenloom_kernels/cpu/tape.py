@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -50,6 +51,8 @@ class _NoReads(TorchFunctionMode):
 
 
 class Recorder:
+    """Its own calls to torch skip the two checks above, which would make a recording four times as slow."""
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._addresses = {operation: function.address for operation, function in build().items()}
@@ -64,7 +67,8 @@ class Recorder:
         with self._lock:
             if self._recording is None:
                 return torch.empty(rows, width, dtype=torch.float32)
-            return self._pool.take(rows, width)
+            with DisableTorchFunction(), _DisableTorchDispatch():
+                return self._pool.take(rows, width)
 
     def row_tasks(self, rows: int, width: int) -> int:
         """How many tasks to cut some light work on each of `rows` into."""
@@ -73,7 +77,8 @@ class Recorder:
     def run(self, operation: Operation, tasks: int, job: tuple[Any, ...]) -> None:
         if tasks == 0:
             return
-        args = encode(job)
+        with DisableTorchFunction():
+            args = encode(job)
         entry = HEADER.pack(self._addresses[operation], tasks, HEADER.size + len(args)) + args
         with self._lock:
             if self._recording is None:
