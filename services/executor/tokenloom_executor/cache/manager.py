@@ -74,6 +74,8 @@ class SequenceCache(BlockTables):
 
     def _reset(self) -> None:
         super().__init__([()] * len(self._specs))
+        groups = zip(self._specs, self.by_group, strict=True)
+        self._windowed = [(spec, table) for spec, table in groups if isinstance(spec, WindowSpec)]
         # How many tokens it has blocks for, and how many of those have been written.
         self.capacity = self.written = 0
         # How many pages it has in common with an earlier sequence, such as those of a system prompt.
@@ -138,7 +140,7 @@ class SequenceCache(BlockTables):
     def grow(self, tokens: int) -> int:
         """Takes blocks for up to this many tokens in all, and returns how many of them it has room for."""
         if self._common_pages and self.capacity < tokens and not self.can_grow:
-            kept = sum(len(self._kept_window(spec)) for spec in self._specs if isinstance(spec, WindowSpec))
+            kept = sum(len(self._kept_window(spec)) for spec, _ in self._windowed)
             if not self.could_fit(max(tokens, len(self.by_group[0]) * PAGE_SIZE), kept):
                 self._common_pages = 0
                 self._slide_windows(0)
@@ -163,7 +165,8 @@ class SequenceCache(BlockTables):
     def commit(self, tokens: "array[int]", prompt_length: int, end: int) -> None:
         """The first `end` tokens are written. Publishes full pages, and frees those that left a window."""
         done = self.written // PAGE_SIZE
-        self._pool.release(self._full_hit)
+        if self._full_hit:
+            self._pool.release(self._full_hit)
         if self._keys:
             if self.written < prompt_length <= end:
                 last_page = self._page(pages_for(prompt_length) - 1)
@@ -171,8 +174,9 @@ class SequenceCache(BlockTables):
             for page in range(done, end // PAGE_SIZE):
                 self._manager.publish(self._keys.page(tokens, page), self._page(page))
         self._full_hit, self.written = [], end
-        # An exact repeat holds the window of its prompt's last page, which can start one page earlier.
-        self._slide_windows(max(0, done - 1))
+        if self._windowed:
+            # An exact repeat holds the window of its prompt's last page, which can start one page earlier.
+            self._slide_windows(max(0, done - 1))
 
     def discard(self, tokens: "array[int]") -> None:
         """Withdraws all of its pages from the prefix cache, since they may hold NaN."""
@@ -195,7 +199,7 @@ class SequenceCache(BlockTables):
 
     def _slide_windows(self, since_page: int) -> None:
         null, page_now = self._manager.null_block, self.written // PAGE_SIZE
-        for spec, table in zip(self._specs, self.by_group, strict=True):
+        for spec, table in self._windowed:
             for page in range(spec.first_page(since_page), spec.first_page(page_now)):
                 if table[page] != null and page not in self._kept_window(spec):
                     self._pool.release([table[page]])
