@@ -2,9 +2,11 @@
 
 import fcntl
 import hashlib
+import inspect
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import re
+import shutil
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,35 +15,63 @@ import numba
 
 from .native import OPERATIONS, OPTIONS, SIGNATURE, Operation
 
+_RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
 
 @cache
 def build() -> dict[Operation, Any]:
     """Each operation's Numba cfunc."""
-    with caching(cache_folder(Path(__file__).parent)) as cached:
-        return {each: numba.cfunc(SIGNATURE, cache=cached, **OPTIONS)(each) for each in OPERATIONS}
+    return {
+        each: load(each, cache_folder(Path(inspect.getfile(each))) / each.__name__) for each in OPERATIONS
+    }
 
 
-def cache_folder(package: Path) -> Path:
-    """Named after all the source, since Numba only notices a change to an operation's own file."""
+def cache_folder(module: Path) -> Path:
+    """Named after all that the module imports, since Numba only notices a change to its own file."""
     digest = hashlib.sha256(numba.__version__.encode())
-    for source in sorted([*package.glob("*.py"), *package.parent.glob("*.py")]):
+    for source in sorted(_with_imports(module, set())):
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     return Path(os.environ.get("NUMBA_CACHE_DIR") or user_cache, "tokenloom", "cpu", digest.hexdigest()[:16])
 
 
-@contextmanager
-def caching(folder: Path) -> Iterator[bool]:
-    """Points Numba at the folder, and says whether it can be used."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            # Of executors that start together, one compiles and the rest load its work.
-            fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX)
-        except OSError:
-            usable = False
-        else:
-            usable = True
-            stack.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
-            numba.config.CACHE_DIR = str(folder)
-        yield usable
+def load(operation: Operation, folder: Path) -> Any:
+    """A cache that is damaged is made again. One that can't be written is done without."""
+    try:
+        return _load_cached(operation, folder)
+    except OSError:
+        return numba.cfunc(SIGNATURE, **OPTIONS)(operation)
+
+
+def _load_cached(operation: Operation, folder: Path) -> Any:
+    code, seal = folder / "code", folder / "sha256"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock, ExitStack() as stack:
+        # Of executors that start together, one compiles and the rest load its work.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # LLVM aborts the process on damaged code, so it must never see any.
+        if code.exists() and not (seal.exists() and seal.read_bytes() == _checksum(code)):
+            shutil.rmtree(code)
+        # Or Numba would fall back to writing beside the source.
+        code.mkdir(exist_ok=True)
+        stack.callback(setattr, numba.config, "CACHE_DIR", numba.config.CACHE_DIR)
+        numba.config.CACHE_DIR = str(code)
+        function = numba.cfunc(SIGNATURE, cache=True, **OPTIONS)(operation)
+        if not function.cache_hits:
+            seal.write_bytes(_checksum(code))
+        return function
+
+
+def _checksum(folder: Path) -> bytes:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest().encode()
+
+
+def _with_imports(module: Path, found: set[Path]) -> set[Path]:
+    if module not in found and module.exists():
+        found.add(module)
+        for dots, name, members in _RELATIVE_IMPORT.findall(module.read_text()):
+            base = module.parents[len(dots) - 1].joinpath(*name.split("."))
+            for path in [base, *(base / member for member in re.findall(r"\w+", members))]:
+                _with_imports(path.with_suffix(".py"), found)
+    return found

@@ -49,7 +49,9 @@ def operation(function: Operation) -> Operation:
 
 
 def compiled(function: Function) -> Function:
-    """For the functions that operations call."""
+    """For the functions that operations call. Operations are cached apart, and then linked by name."""
+    if "<locals>" in function.__qualname__:
+        raise TypeError(f"{function.__qualname__} needs a name of its own: define it in a module")
     return cast(Function, njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(function))
 
 

@@ -3,10 +3,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import tokenloom_kernels
-from tokenloom_kernels.cpu.build import build, cache_folder, caching
+from tokenloom_kernels.cpu.build import build, cache_folder, load
 
 PACKAGE = Path(tokenloom_kernels.__file__).parent
+
+
+def doubled(args, task, thread):
+    args[0] = 2 * task
+
+
+def runs(function):
+    argument = function.ctypes.argtypes[0]._type_()
+    function.ctypes(argument, 21, 0)
+    return argument.value == 42
 
 
 def test_a_second_process_compiles_nothing_and_writes_no_code_into_the_package():
@@ -16,17 +28,31 @@ def test_a_second_process_compiles_nothing_and_writes_no_code_into_the_package()
     assert not list((PACKAGE / "cpu").rglob("*.nb[ic]"))
 
 
-def test_a_change_to_any_source_file_moves_the_cache(tmp_path):
-    copy = shutil.copytree(PACKAGE, tmp_path / "copy") / "cpu"
-    folders = [cache_folder(copy)]
-    assert folders[0] == cache_folder(PACKAGE / "cpu")
-    for source in [*copy.glob("*.py"), copy.parent / "layout.py"]:
-        source.write_text(source.read_text() + "#")
-        folders.append(cache_folder(copy))
-    assert len(set(folders)) == len(folders)
+def test_a_change_moves_the_cache_of_the_modules_that_import_it_and_no_other(tmp_path):
+    copy = shutil.copytree(PACKAGE, tmp_path / "copy")
+
+    def moved_by(name):
+        before = cache_folder(copy / "cpu/sampler.py")
+        (copy / name).write_text((copy / name).read_text() + "#")
+        return cache_folder(copy / "cpu/sampler.py") != before
+
+    assert all(map(moved_by, ["cpu/sampler.py", "cpu/selection.py", "cpu/unit.py", "layout.py"]))
+    assert not moved_by("cpu/attention.py")
 
 
-def test_a_cache_folder_that_cannot_be_made_is_done_without(tmp_path):
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc", "sha256"])
+def test_a_cache_file_that_is_cut_short_is_compiled_again(tmp_path, pattern):
+    load(doubled, tmp_path)
+    (file,) = tmp_path.rglob(pattern)
+    file.write_bytes(file.read_bytes()[:-30])
+    again = load(doubled, tmp_path)
+    assert not again.cache_hits
+    assert runs(again)
+    assert load(doubled, tmp_path).cache_hits
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()
-    with caching(tmp_path / "file" / "cache") as usable:
-        assert not usable
+    assert runs(load(doubled, tmp_path / "file" / "cache"))
+    (tmp_path / "sha256").symlink_to("/dev/full")
+    assert runs(load(doubled, tmp_path))
