@@ -28,7 +28,7 @@ from tokenloom.v1 import inference_pb2 as tokenloom_dot_v1_dot_inference__pb2
 from tokenloom.v1 import session_pb2 as tokenloom_dot_v1_dot_session__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftokenloom_common/executor.proto\x12\x15tokenloom.executor.v1\x1a\x18tokenloom/v1/admin.proto\x1a\x19tokenloom/v1/common.proto\x1a\x1ctokenloom/v1/inference.proto\x1a\x1atokenloom/v1/session.proto\"\x8c\x03\n\x0bLinkRequest\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1c.tokenloom.executor.v1.Hello\x12\x36\n\x0bgenerations\x18\x02 \x03(\x0b\x32!.tokenloom.executor.v1.Generation\x12\x30\n\x08scorings\x18\x06 \x03(\x0b\x32\x1e.tokenloom.executor.v1.Scoring\x12\x34\n\nembeddings\x18\x07 \x03(\x0b\x32 .tokenloom.executor.v1.Embedding\x12\x37\n\x0cnew_sessions\x18\x08 \x03(\x0b\x32!.tokenloom.executor.v1.NewSession\x12?\n\x10session_requests\x18\t \x03(\x0b\x32%.tokenloom.executor.v1.SessionRequest\x12\x12\n\ncredit_ids\x18\x03 \x03(\x04\x12\x0f\n\x07\x63redits\x18\x04 \x03(\r\x12\x11\n\tabort_ids\x18\x05 \x03(\x04\"\x9f\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rconfig_digest\x18\x02 \x01(\x0c\x12\x13\n\x0btoken_count\x18\x03 \x01(\r\x12\x19\n\x11missing_token_ids\x18\x04 \x03(\r\x12\x14\n\x0ctoken_pieces\x18\x05 \x03(\x0c\x12\x19\n\x11special_token_ids\x18\x06 \x03(\rJ\x04\x08\x07\x10\x08\"\xc4\x03\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x32\n\tsequences\x18\x03 \x03(\x0b\x32\x1f.tokenloom.executor.v1.Sequence\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenloom.v1.Sampling\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x06 \x01(\r\x12\x12\n\nending_ids\x18\x07 \x03(\r\x12\x15\n\x08logprobs\x18\x08 \x01(\rH\x01\x88\x01\x01\x12(\n\x08priority\x18\t \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\n \x01(\x0c\x12&\n\x07\x61\x64\x61pter\x18\x0b \x01(\x0b\x32\x15.tokenloom.v1.Adapter\x12\x0f\n\x07grammar\x18\x0c \x01(\t\x12\x33\n\treasoning\x18\r \x01(\x0b\x32 .tokenloom.executor.v1.Reasoning\x12\x13\n\x0btraceparent\x18\x0e \x01(\tB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"=\n\tReasoning\x12\x11\n\tstart_ids\x18\x01 \x03(\r\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\r\x12\x0c\n\x04open\x18\x03 \x01(\x08\"\xfa\x01\n\x07Scoring\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x03(\r\x12-\n\rcontinuations\x18\x04 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\x12&\n\x07\x61\x64\x61pter\x18\x06 \x01(\x0b\x32\x15.tokenloom.v1.Adapter\x12(\n\x08priority\x18\x07 \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x13\n\x0btraceparent\x18\t \x01(\t\"\xe2\x01\n\tEmbedding\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x06inputs\x18\x03 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x12&\n\x07pooling\x18\x04 \x01(\x0e\x32\x15.tokenloom.v1.Pooling\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12(\n\x08priority\x18\x06 \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x07 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\"6\n\nNewSession\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"P\n\x0eSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12*\n\x07request\x18\x02 \x01(\x0b\x32\x19.tokenloom.v1.OpenRequest\"F\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x0e\n\x06\x63redit\x18\x04 \x01(\r\"\x8a\x01\n\x0cLinkResponse\x12\x31\n\x07welcome\x18\x01 \x01(\x0b\x32\x1e.tokenloom.executor.v1.WelcomeH\x00\x12+\n\x04step\x18\x02 \x01(\x0b\x32\x1b.tokenloom.executor.v1.StepH\x00\x12\x12\n\x08\x64raining\x18\x03 \x01(\x08H\x00\x42\x06\n\x04kind\"z\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Model\x12\x31\n\x0esession_limits\x18\x03 \x01(\x0b\x32\x19.tokenloom.v1.SessionInfo\"\xc2\x03\n\x04Step\x12\x13\n\x0bstarted_ids\x18\x01 \x03(\x04\x12\x15\n\rcached_tokens\x18\x02 \x03(\r\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x04\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x32\n\x06scores\x18\x05 \x03(\x0b\x32\".tokenloom.executor.v1.TokenScores\x12\x14\n\x0c\x66inished_ids\x18\x06 \x03(\x04\x12\x32\n\x0e\x66inish_reasons\x18\x07 \x03(\x0e\x32\x1a.tokenloom.v1.FinishReason\x12\x12\n\nfailed_ids\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.tokenloom.v1.Failure\x12.\n\x07\x61nswers\x18\n \x03(\x0b\x32\x1d.tokenloom.executor.v1.Answer\x12\x41\n\x11session_responses\x18\x0b \x03(\x0b\x32&.tokenloom.executor.v1.SessionResponse\x12\x37\n\x0csession_ends\x18\x0c \x03(\x0b\x32!.tokenloom.executor.v1.SessionEnd\"\xa2\x01\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.tokenloom.v1.ScoreResponseH\x00\x12,\n\x05\x65mbed\x18\x03 \x01(\x0b\x32\x1b.tokenloom.v1.EmbedResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.tokenloom.v1.FailureH\x00\x42\x06\n\x04kind\"S\n\x0fSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12,\n\x08response\x18\x02 \x01(\x0b\x32\x1a.tokenloom.v1.OpenResponse\"H\n\nSessionEnd\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12&\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x15.tokenloom.v1.Failure\"T\n\x0bTokenScores\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\x11\n\x0fGetStatsRequest\"\xa4\x02\n\x10GetStatsResponse\x12*\n\x05stats\x18\x01 \x01(\x0b\x32\x1b.tokenloom.v1.ExecutorStats\x12\x37\n\rqueue_seconds\x18\x04 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x36\n\x0c\x62\x61tch_tokens\x18\x05 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x36\n\x0cstep_seconds\x18\x06 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x04J\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"3\n\x0f\x44iscoverRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\":\n\x10\x44iscoverResponse\x12\x10\n\x08\x61\x64\x61pters\x18\x01 \x03(\t\x12\x14\n\x0chas_snapshot\x18\x02 \x01(\x08\">\n\tHistogram\x12\x14\n\x0cupper_bounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\"\xda\x01\n\x11\x41\x64ministerRequest\x12\x43\n\x12\x63lear_prefix_cache\x18\x01 \x01(\x0b\x32%.tokenloom.v1.ClearPrefixCacheRequestH\x00\x12:\n\rclose_session\x18\x02 \x01(\x0b\x32!.tokenloom.v1.CloseSessionRequestH\x00\x12<\n\x0e\x64\x65rive_adapter\x18\x03 \x01(\x0b\x32\".tokenloom.v1.DeriveAdapterRequestH\x00\x42\x06\n\x04kind\"\x14\n\x12\x41\x64ministerResponse2\x83\x03\n\x0f\x45xecutorService\x12S\n\x04Link\x12\".tokenloom.executor.v1.LinkRequest\x1a#.tokenloom.executor.v1.LinkResponse(\x01\x30\x01\x12[\n\x08GetStats\x12&.tokenloom.executor.v1.GetStatsRequest\x1a\'.tokenloom.executor.v1.GetStatsResponse\x12[\n\x08\x44iscover\x12&.tokenloom.executor.v1.DiscoverRequest\x1a\'.tokenloom.executor.v1.DiscoverResponse\x12\x61\n\nAdminister\x12(.tokenloom.executor.v1.AdministerRequest\x1a).tokenloom.executor.v1.AdministerResponseB0Z.tokenloom/gen/tokenloom/executor/v1;executorv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftokenloom_common/executor.proto\x12\x15tokenloom.executor.v1\x1a\x18tokenloom/v1/admin.proto\x1a\x19tokenloom/v1/common.proto\x1a\x1ctokenloom/v1/inference.proto\x1a\x1atokenloom/v1/session.proto\"\x8c\x03\n\x0bLinkRequest\x12+\n\x05hello\x18\x01 \x01(\x0b\x32\x1c.tokenloom.executor.v1.Hello\x12\x36\n\x0bgenerations\x18\x02 \x03(\x0b\x32!.tokenloom.executor.v1.Generation\x12\x30\n\x08scorings\x18\x06 \x03(\x0b\x32\x1e.tokenloom.executor.v1.Scoring\x12\x34\n\nembeddings\x18\x07 \x03(\x0b\x32 .tokenloom.executor.v1.Embedding\x12\x37\n\x0cnew_sessions\x18\x08 \x03(\x0b\x32!.tokenloom.executor.v1.NewSession\x12?\n\x10session_requests\x18\t \x03(\x0b\x32%.tokenloom.executor.v1.SessionRequest\x12\x12\n\ncredit_ids\x18\x03 \x03(\x04\x12\x0f\n\x07\x63redits\x18\x04 \x03(\r\x12\x11\n\tabort_ids\x18\x05 \x03(\x04\"\x9f\x01\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x15\n\rconfig_digest\x18\x02 \x01(\x0c\x12\x13\n\x0btoken_count\x18\x03 \x01(\r\x12\x19\n\x11missing_token_ids\x18\x04 \x03(\r\x12\x14\n\x0ctoken_pieces\x18\x05 \x03(\x0c\x12\x19\n\x11special_token_ids\x18\x06 \x03(\rJ\x04\x08\x07\x10\x08\"\xf3\x03\n\nGeneration\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x32\n\tsequences\x18\x03 \x03(\x0b\x32\x1f.tokenloom.executor.v1.Sequence\x12(\n\x08sampling\x18\x04 \x01(\x0b\x32\x16.tokenloom.v1.Sampling\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x06 \x01(\r\x12\x12\n\nending_ids\x18\x07 \x03(\r\x12\x15\n\x08logprobs\x18\x08 \x01(\rH\x01\x88\x01\x01\x12(\n\x08priority\x18\t \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\n \x01(\x0c\x12&\n\x07\x61\x64\x61pter\x18\x0b \x01(\x0b\x32\x15.tokenloom.v1.Adapter\x12\x0f\n\x07grammar\x18\x0c \x01(\t\x12\x33\n\treasoning\x18\r \x01(\x0b\x32 .tokenloom.executor.v1.Reasoning\x12\x13\n\x0btraceparent\x18\x0e \x01(\t\x12-\n\x06tenant\x18\x0f \x01(\x0b\x32\x1d.tokenloom.executor.v1.TenantB\r\n\x0b_max_tokensB\x0b\n\t_logprobs\"T\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x02\x12\x1a\n\rsession_pages\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x10\n\x0e_session_pages\"=\n\tReasoning\x12\x11\n\tstart_ids\x18\x01 \x03(\r\x12\x0f\n\x07\x65nd_ids\x18\x02 \x03(\r\x12\x0c\n\x04open\x18\x03 \x01(\x08\"\xa9\x02\n\x07Scoring\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x0e\n\x06prompt\x18\x03 \x03(\r\x12-\n\rcontinuations\x18\x04 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\r\x12&\n\x07\x61\x64\x61pter\x18\x06 \x01(\x0b\x32\x15.tokenloom.v1.Adapter\x12(\n\x08priority\x18\x07 \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x08 \x01(\x0c\x12\x13\n\x0btraceparent\x18\t \x01(\t\x12-\n\x06tenant\x18\n \x01(\x0b\x32\x1d.tokenloom.executor.v1.Tenant\"\x91\x02\n\tEmbedding\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12&\n\x06inputs\x18\x03 \x03(\x0b\x32\x16.tokenloom.v1.TokenIds\x12&\n\x07pooling\x18\x04 \x01(\x0e\x32\x15.tokenloom.v1.Pooling\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12(\n\x08priority\x18\x06 \x01(\x0e\x32\x16.tokenloom.v1.Priority\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x07 \x01(\x0c\x12\x13\n\x0btraceparent\x18\x08 \x01(\t\x12-\n\x06tenant\x18\t \x01(\x0b\x32\x1d.tokenloom.executor.v1.Tenant\"[\n\nNewSession\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12-\n\x06tenant\x18\x04 \x01(\x0b\x32\x1d.tokenloom.executor.v1.TenantJ\x04\x08\x03\x10\x04\"P\n\x0eSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12*\n\x07request\x18\x02 \x01(\x0b\x32\x19.tokenloom.v1.OpenRequest\"F\n\x08Sequence\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\r\x12\x0e\n\x06output\x18\x03 \x03(\r\x12\x0e\n\x06\x63redit\x18\x04 \x01(\r\"\x8a\x01\n\x0cLinkResponse\x12\x31\n\x07welcome\x18\x01 \x01(\x0b\x32\x1e.tokenloom.executor.v1.WelcomeH\x00\x12+\n\x04step\x18\x02 \x01(\x0b\x32\x1b.tokenloom.executor.v1.StepH\x00\x12\x12\n\x08\x64raining\x18\x03 \x01(\x08H\x00\x42\x06\n\x04kind\"z\n\x07Welcome\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\"\n\x05model\x18\x02 \x01(\x0b\x32\x13.tokenloom.v1.Model\x12\x31\n\x0esession_limits\x18\x03 \x01(\x0b\x32\x19.tokenloom.v1.SessionInfo\"\xc2\x03\n\x04Step\x12\x13\n\x0bstarted_ids\x18\x01 \x03(\x04\x12\x15\n\rcached_tokens\x18\x02 \x03(\r\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x04\x12\x11\n\ttoken_ids\x18\x04 \x03(\r\x12\x32\n\x06scores\x18\x05 \x03(\x0b\x32\".tokenloom.executor.v1.TokenScores\x12\x14\n\x0c\x66inished_ids\x18\x06 \x03(\x04\x12\x32\n\x0e\x66inish_reasons\x18\x07 \x03(\x0e\x32\x1a.tokenloom.v1.FinishReason\x12\x12\n\nfailed_ids\x18\x08 \x03(\x04\x12\'\n\x08\x66\x61ilures\x18\t \x03(\x0b\x32\x15.tokenloom.v1.Failure\x12.\n\x07\x61nswers\x18\n \x03(\x0b\x32\x1d.tokenloom.executor.v1.Answer\x12\x41\n\x11session_responses\x18\x0b \x03(\x0b\x32&.tokenloom.executor.v1.SessionResponse\x12\x37\n\x0csession_ends\x18\x0c \x03(\x0b\x32!.tokenloom.executor.v1.SessionEnd\"\xa2\x01\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.tokenloom.v1.ScoreResponseH\x00\x12,\n\x05\x65mbed\x18\x03 \x01(\x0b\x32\x1b.tokenloom.v1.EmbedResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.tokenloom.v1.FailureH\x00\x42\x06\n\x04kind\"S\n\x0fSessionResponse\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12,\n\x08response\x18\x02 \x01(\x0b\x32\x1a.tokenloom.v1.OpenResponse\"H\n\nSessionEnd\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12&\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x15.tokenloom.v1.Failure\"T\n\x0bTokenScores\x12\r\n\x05\x65ntry\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\"\x11\n\x0fGetStatsRequest\"\xa4\x02\n\x10GetStatsResponse\x12*\n\x05stats\x18\x01 \x01(\x0b\x32\x1b.tokenloom.v1.ExecutorStats\x12\x37\n\rqueue_seconds\x18\x04 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x36\n\x0c\x62\x61tch_tokens\x18\x05 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x36\n\x0cstep_seconds\x18\x06 \x01(\x0b\x32 .tokenloom.executor.v1.Histogram\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x04J\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"3\n\x0f\x44iscoverRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\":\n\x10\x44iscoverResponse\x12\x10\n\x08\x61\x64\x61pters\x18\x01 \x03(\t\x12\x14\n\x0chas_snapshot\x18\x02 \x01(\x08\">\n\tHistogram\x12\x14\n\x0cupper_bounds\x18\x01 \x03(\x01\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\x04\x12\x0b\n\x03sum\x18\x03 \x01(\x01\"\xda\x01\n\x11\x41\x64ministerRequest\x12\x43\n\x12\x63lear_prefix_cache\x18\x01 \x01(\x0b\x32%.tokenloom.v1.ClearPrefixCacheRequestH\x00\x12:\n\rclose_session\x18\x02 \x01(\x0b\x32!.tokenloom.v1.CloseSessionRequestH\x00\x12<\n\x0e\x64\x65rive_adapter\x18\x03 \x01(\x0b\x32\".tokenloom.v1.DeriveAdapterRequestH\x00\x42\x06\n\x04kind\"\x14\n\x12\x41\x64ministerResponse2\x83\x03\n\x0f\x45xecutorService\x12S\n\x04Link\x12\".tokenloom.executor.v1.LinkRequest\x1a#.tokenloom.executor.v1.LinkResponse(\x01\x30\x01\x12[\n\x08GetStats\x12&.tokenloom.executor.v1.GetStatsRequest\x1a\'.tokenloom.executor.v1.GetStatsResponse\x12[\n\x08\x44iscover\x12&.tokenloom.executor.v1.DiscoverRequest\x1a\'.tokenloom.executor.v1.DiscoverResponse\x12\x61\n\nAdminister\x12(.tokenloom.executor.v1.AdministerRequest\x1a).tokenloom.executor.v1.AdministerResponseB0Z.tokenloom/gen/tokenloom/executor/v1;executorv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,47 +41,49 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HELLO']._serialized_start=569
   _globals['_HELLO']._serialized_end=728
   _globals['_GENERATION']._serialized_start=731
-  _globals['_GENERATION']._serialized_end=1183
-  _globals['_REASONING']._serialized_start=1185
-  _globals['_REASONING']._serialized_end=1246
-  _globals['_SCORING']._serialized_start=1249
-  _globals['_SCORING']._serialized_end=1499
-  _globals['_EMBEDDING']._serialized_start=1502
-  _globals['_EMBEDDING']._serialized_end=1728
-  _globals['_NEWSESSION']._serialized_start=1730
-  _globals['_NEWSESSION']._serialized_end=1784
-  _globals['_SESSIONREQUEST']._serialized_start=1786
-  _globals['_SESSIONREQUEST']._serialized_end=1866
-  _globals['_SEQUENCE']._serialized_start=1868
-  _globals['_SEQUENCE']._serialized_end=1938
-  _globals['_LINKRESPONSE']._serialized_start=1941
-  _globals['_LINKRESPONSE']._serialized_end=2079
-  _globals['_WELCOME']._serialized_start=2081
-  _globals['_WELCOME']._serialized_end=2203
-  _globals['_STEP']._serialized_start=2206
-  _globals['_STEP']._serialized_end=2656
-  _globals['_ANSWER']._serialized_start=2659
-  _globals['_ANSWER']._serialized_end=2821
-  _globals['_SESSIONRESPONSE']._serialized_start=2823
-  _globals['_SESSIONRESPONSE']._serialized_end=2906
-  _globals['_SESSIONEND']._serialized_start=2908
-  _globals['_SESSIONEND']._serialized_end=2980
-  _globals['_TOKENSCORES']._serialized_start=2982
-  _globals['_TOKENSCORES']._serialized_end=3066
-  _globals['_GETSTATSREQUEST']._serialized_start=3068
-  _globals['_GETSTATSREQUEST']._serialized_end=3085
-  _globals['_GETSTATSRESPONSE']._serialized_start=3088
-  _globals['_GETSTATSRESPONSE']._serialized_end=3380
-  _globals['_DISCOVERREQUEST']._serialized_start=3382
-  _globals['_DISCOVERREQUEST']._serialized_end=3433
-  _globals['_DISCOVERRESPONSE']._serialized_start=3435
-  _globals['_DISCOVERRESPONSE']._serialized_end=3493
-  _globals['_HISTOGRAM']._serialized_start=3495
-  _globals['_HISTOGRAM']._serialized_end=3557
-  _globals['_ADMINISTERREQUEST']._serialized_start=3560
-  _globals['_ADMINISTERREQUEST']._serialized_end=3778
-  _globals['_ADMINISTERRESPONSE']._serialized_start=3780
-  _globals['_ADMINISTERRESPONSE']._serialized_end=3800
-  _globals['_EXECUTORSERVICE']._serialized_start=3803
-  _globals['_EXECUTORSERVICE']._serialized_end=4190
+  _globals['_GENERATION']._serialized_end=1230
+  _globals['_TENANT']._serialized_start=1232
+  _globals['_TENANT']._serialized_end=1316
+  _globals['_REASONING']._serialized_start=1318
+  _globals['_REASONING']._serialized_end=1379
+  _globals['_SCORING']._serialized_start=1382
+  _globals['_SCORING']._serialized_end=1679
+  _globals['_EMBEDDING']._serialized_start=1682
+  _globals['_EMBEDDING']._serialized_end=1955
+  _globals['_NEWSESSION']._serialized_start=1957
+  _globals['_NEWSESSION']._serialized_end=2048
+  _globals['_SESSIONREQUEST']._serialized_start=2050
+  _globals['_SESSIONREQUEST']._serialized_end=2130
+  _globals['_SEQUENCE']._serialized_start=2132
+  _globals['_SEQUENCE']._serialized_end=2202
+  _globals['_LINKRESPONSE']._serialized_start=2205
+  _globals['_LINKRESPONSE']._serialized_end=2343
+  _globals['_WELCOME']._serialized_start=2345
+  _globals['_WELCOME']._serialized_end=2467
+  _globals['_STEP']._serialized_start=2470
+  _globals['_STEP']._serialized_end=2920
+  _globals['_ANSWER']._serialized_start=2923
+  _globals['_ANSWER']._serialized_end=3085
+  _globals['_SESSIONRESPONSE']._serialized_start=3087
+  _globals['_SESSIONRESPONSE']._serialized_end=3170
+  _globals['_SESSIONEND']._serialized_start=3172
+  _globals['_SESSIONEND']._serialized_end=3244
+  _globals['_TOKENSCORES']._serialized_start=3246
+  _globals['_TOKENSCORES']._serialized_end=3330
+  _globals['_GETSTATSREQUEST']._serialized_start=3332
+  _globals['_GETSTATSREQUEST']._serialized_end=3349
+  _globals['_GETSTATSRESPONSE']._serialized_start=3352
+  _globals['_GETSTATSRESPONSE']._serialized_end=3644
+  _globals['_DISCOVERREQUEST']._serialized_start=3646
+  _globals['_DISCOVERREQUEST']._serialized_end=3697
+  _globals['_DISCOVERRESPONSE']._serialized_start=3699
+  _globals['_DISCOVERRESPONSE']._serialized_end=3757
+  _globals['_HISTOGRAM']._serialized_start=3759
+  _globals['_HISTOGRAM']._serialized_end=3821
+  _globals['_ADMINISTERREQUEST']._serialized_start=3824
+  _globals['_ADMINISTERREQUEST']._serialized_end=4042
+  _globals['_ADMINISTERRESPONSE']._serialized_start=4044
+  _globals['_ADMINISTERRESPONSE']._serialized_end=4064
+  _globals['_EXECUTORSERVICE']._serialized_start=4067
+  _globals['_EXECUTORSERVICE']._serialized_end=4454
 # @@protoc_insertion_point(module_scope)

@@ -48,7 +48,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., config_digest: _Optional[bytes] = ..., token_count: _Optional[int] = ..., missing_token_ids: _Optional[_Iterable[int]] = ..., token_pieces: _Optional[_Iterable[bytes]] = ..., special_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "prompt", "sequences", "sampling", "max_tokens", "min_tokens", "ending_ids", "logprobs", "priority", "cache_scope", "adapter", "grammar", "reasoning", "traceparent")
+    __slots__ = ("request_id", "prompt", "sequences", "sampling", "max_tokens", "min_tokens", "ending_ids", "logprobs", "priority", "cache_scope", "adapter", "grammar", "reasoning", "traceparent", "tenant")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +63,7 @@ class Generation(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
@@ -77,7 +78,18 @@ class Generation(_message.Message):
     grammar: str
     reasoning: Reasoning
     traceparent: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ending_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tenant: Tenant
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ending_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+
+class Tenant(_message.Message):
+    __slots__ = ("name", "weight", "session_pages")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_PAGES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    session_pages: int
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., session_pages: _Optional[int] = ...) -> None: ...
 
 class Reasoning(_message.Message):
     __slots__ = ("start_ids", "end_ids", "open")
@@ -90,7 +102,7 @@ class Reasoning(_message.Message):
     def __init__(self, start_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ..., open: bool = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("id", "request_id", "prompt", "continuations", "top_logprobs", "adapter", "priority", "cache_scope", "traceparent")
+    __slots__ = ("id", "request_id", "prompt", "continuations", "top_logprobs", "adapter", "priority", "cache_scope", "traceparent", "tenant")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +112,7 @@ class Scoring(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -109,10 +122,11 @@ class Scoring(_message.Message):
     priority: _common_pb2.Priority
     cache_scope: bytes
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tenant: Tenant
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class Embedding(_message.Message):
-    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent")
+    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +135,7 @@ class Embedding(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     inputs: _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenIds]
@@ -129,7 +144,8 @@ class Embedding(_message.Message):
     priority: _common_pb2.Priority
     cache_scope: bytes
     traceparent: str
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    tenant: Tenant
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class NewSession(_message.Message):
     __slots__ = ("id", "name", "tenant")
@@ -138,8 +154,8 @@ class NewSession(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     id: int
     name: str
-    tenant: str
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    tenant: Tenant
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
     __slots__ = ("session_id", "request")

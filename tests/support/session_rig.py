@@ -157,7 +157,7 @@ class RigSession:
         self.responses = {}
         self.ending = None
         rig.sessions[self.id] = self
-        rig.send(new_sessions=[{"id": self.id, "name": f"s{self.id}", "tenant": tenant}])
+        rig.send(new_sessions=[{"id": self.id, "name": f"s{self.id}", "tenant": {"name": tenant}}])
 
     def send(self, **fields):
         """Returns the request's id."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenloom.v1 import session_pb2 as tokenloom_dot_v1_dot_session__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/admin.proto\x12\x0ctokenloom.v1\x1a\x1atokenloom/v1/session.proto\"\x11\n\x0fGetStatsRequest\"B\n\x10GetStatsResponse\x12.\n\texecutors\x18\x01 \x03(\x0b\x32\x1b.tokenloom.v1.ExecutorStats\"\x89\x03\n\rExecutorStats\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12;\n\x08sessions\x18\x06 \x03(\x0b\x32).tokenloom.v1.ExecutorStats.SessionsEntry\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nfree_pages\x18\x08 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\t \x01(\r\x12\x12\n\nheld_pages\x18\n \x01(\r\x12\r\n\x05steps\x18\x0b \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x0c \x01(\x04\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12)\n\tsnapshots\x18\x0e \x03(\x0b\x32\x16.tokenloom.v1.Snapshot\x1a/\n\rSessionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"(\n\x17\x43learPrefixCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x1a\n\x18\x43learPrefixCacheResponse\"!\n\x13\x43loseSessionRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse\"a\n\x14\x44\x65riveAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05seeds\x18\x04 \x03(\x04\x12\x0f\n\x07weights\x18\x05 \x03(\x02\"\x17\n\x15\x44\x65riveAdapterResponse2\xed\x02\n\x0c\x41\x64minService\x12I\n\x08GetStats\x12\x1d.tokenloom.v1.GetStatsRequest\x1a\x1e.tokenloom.v1.GetStatsResponse\x12\x61\n\x10\x43learPrefixCache\x12%.tokenloom.v1.ClearPrefixCacheRequest\x1a&.tokenloom.v1.ClearPrefixCacheResponse\x12U\n\x0c\x43loseSession\x12!.tokenloom.v1.CloseSessionRequest\x1a\".tokenloom.v1.CloseSessionResponse\x12X\n\rDeriveAdapter\x12\".tokenloom.v1.DeriveAdapterRequest\x1a#.tokenloom.v1.DeriveAdapterResponseB6B\nAdminProtoP\x01Z&tokenloom/gen/tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/admin.proto\x12\x0ctokenloom.v1\x1a\x1atokenloom/v1/session.proto\"\x11\n\x0fGetStatsRequest\"B\n\x10GetStatsResponse\x12.\n\texecutors\x18\x01 \x03(\x0b\x32\x1b.tokenloom.v1.ExecutorStats\"\xb7\x03\n\rExecutorStats\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\r\n\x05ready\x18\x03 \x01(\x08\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12;\n\x08sessions\x18\x06 \x03(\x0b\x32).tokenloom.v1.ExecutorStats.SessionsEntry\x12\x13\n\x0btotal_pages\x18\x07 \x01(\r\x12\x12\n\nfree_pages\x18\x08 \x01(\r\x12\x14\n\x0c\x63\x61\x63hed_pages\x18\t \x01(\r\x12\x12\n\nheld_pages\x18\n \x01(\r\x12\r\n\x05steps\x18\x0b \x01(\x04\x12\x17\n\x0f\x63omputed_tokens\x18\x0c \x01(\x04\x12\x13\n\x0bpreemptions\x18\r \x01(\x04\x12)\n\tsnapshots\x18\x0e \x03(\x0b\x32\x16.tokenloom.v1.Snapshot\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\x12\x17\n\x0frestored_tokens\x18\x10 \x01(\x04\x1a/\n\rSessionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"(\n\x17\x43learPrefixCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x1a\n\x18\x43learPrefixCacheResponse\"!\n\x13\x43loseSessionRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x16\n\x14\x43loseSessionResponse\"a\n\x14\x44\x65riveAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\r\n\x05seeds\x18\x04 \x03(\x04\x12\x0f\n\x07weights\x18\x05 \x03(\x02\"\x17\n\x15\x44\x65riveAdapterResponse2\xed\x02\n\x0c\x41\x64minService\x12I\n\x08GetStats\x12\x1d.tokenloom.v1.GetStatsRequest\x1a\x1e.tokenloom.v1.GetStatsResponse\x12\x61\n\x10\x43learPrefixCache\x12%.tokenloom.v1.ClearPrefixCacheRequest\x1a&.tokenloom.v1.ClearPrefixCacheResponse\x12U\n\x0c\x43loseSession\x12!.tokenloom.v1.CloseSessionRequest\x1a\".tokenloom.v1.CloseSessionResponse\x12X\n\rDeriveAdapter\x12\".tokenloom.v1.DeriveAdapterRequest\x1a#.tokenloom.v1.DeriveAdapterResponseB6B\nAdminProtoP\x01Z&tokenloom/gen/tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,21 +40,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSTATSRESPONSE']._serialized_start=89
   _globals['_GETSTATSRESPONSE']._serialized_end=155
   _globals['_EXECUTORSTATS']._serialized_start=158
-  _globals['_EXECUTORSTATS']._serialized_end=551
-  _globals['_EXECUTORSTATS_SESSIONSENTRY']._serialized_start=504
-  _globals['_EXECUTORSTATS_SESSIONSENTRY']._serialized_end=551
-  _globals['_CLEARPREFIXCACHEREQUEST']._serialized_start=553
-  _globals['_CLEARPREFIXCACHEREQUEST']._serialized_end=593
-  _globals['_CLEARPREFIXCACHERESPONSE']._serialized_start=595
-  _globals['_CLEARPREFIXCACHERESPONSE']._serialized_end=621
-  _globals['_CLOSESESSIONREQUEST']._serialized_start=623
-  _globals['_CLOSESESSIONREQUEST']._serialized_end=656
-  _globals['_CLOSESESSIONRESPONSE']._serialized_start=658
-  _globals['_CLOSESESSIONRESPONSE']._serialized_end=680
-  _globals['_DERIVEADAPTERREQUEST']._serialized_start=682
-  _globals['_DERIVEADAPTERREQUEST']._serialized_end=779
-  _globals['_DERIVEADAPTERRESPONSE']._serialized_start=781
-  _globals['_DERIVEADAPTERRESPONSE']._serialized_end=804
-  _globals['_ADMINSERVICE']._serialized_start=807
-  _globals['_ADMINSERVICE']._serialized_end=1172
+  _globals['_EXECUTORSTATS']._serialized_end=597
+  _globals['_EXECUTORSTATS_SESSIONSENTRY']._serialized_start=550
+  _globals['_EXECUTORSTATS_SESSIONSENTRY']._serialized_end=597
+  _globals['_CLEARPREFIXCACHEREQUEST']._serialized_start=599
+  _globals['_CLEARPREFIXCACHEREQUEST']._serialized_end=639
+  _globals['_CLEARPREFIXCACHERESPONSE']._serialized_start=641
+  _globals['_CLEARPREFIXCACHERESPONSE']._serialized_end=667
+  _globals['_CLOSESESSIONREQUEST']._serialized_start=669
+  _globals['_CLOSESESSIONREQUEST']._serialized_end=702
+  _globals['_CLOSESESSIONRESPONSE']._serialized_start=704
+  _globals['_CLOSESESSIONRESPONSE']._serialized_end=726
+  _globals['_DERIVEADAPTERREQUEST']._serialized_start=728
+  _globals['_DERIVEADAPTERREQUEST']._serialized_end=825
+  _globals['_DERIVEADAPTERRESPONSE']._serialized_start=827
+  _globals['_DERIVEADAPTERRESPONSE']._serialized_end=850
+  _globals['_ADMINSERVICE']._serialized_start=853
+  _globals['_ADMINSERVICE']._serialized_end=1218
 # @@protoc_insertion_point(module_scope)

@@ -17,7 +17,7 @@ class GetStatsResponse(_message.Message):
     def __init__(self, executors: _Optional[_Iterable[_Union[ExecutorStats, _Mapping]]] = ...) -> None: ...
 
 class ExecutorStats(_message.Message):
-    __slots__ = ("address", "model", "ready", "running", "waiting", "sessions", "total_pages", "free_pages", "cached_pages", "held_pages", "steps", "computed_tokens", "preemptions", "snapshots")
+    __slots__ = ("address", "model", "ready", "running", "waiting", "sessions", "total_pages", "free_pages", "cached_pages", "held_pages", "steps", "computed_tokens", "preemptions", "snapshots", "fingerprint", "restored_tokens")
     class SessionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,8 @@ class ExecutorStats(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     address: str
     model: str
     ready: bool
@@ -53,7 +55,9 @@ class ExecutorStats(_message.Message):
     computed_tokens: int
     preemptions: int
     snapshots: _containers.RepeatedCompositeFieldContainer[_session_pb2.Snapshot]
-    def __init__(self, address: _Optional[str] = ..., model: _Optional[str] = ..., ready: bool = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., sessions: _Optional[_Mapping[str, int]] = ..., total_pages: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[_session_pb2.Snapshot, _Mapping]]] = ...) -> None: ...
+    fingerprint: str
+    restored_tokens: int
+    def __init__(self, address: _Optional[str] = ..., model: _Optional[str] = ..., ready: bool = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., sessions: _Optional[_Mapping[str, int]] = ..., total_pages: _Optional[int] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[_session_pb2.Snapshot, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., restored_tokens: _Optional[int] = ...) -> None: ...
 
 class ClearPrefixCacheRequest(_message.Message):
     __slots__ = ("model",)

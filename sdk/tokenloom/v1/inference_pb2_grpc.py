@@ -55,6 +55,11 @@ class InferenceServiceStub(object):
                 request_serializer=tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/tokenloom.v1.InferenceService/Rerank',
+                request_serializer=tokenloom_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenloom.v1.InferenceService/Tokenize',
                 request_serializer=tokenloom_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -103,6 +108,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Rerank(self, request, context):
+        """Orders documents by their relevance to a query.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """The ids that Generate would run for this prompt, even one too long to run.
         """
@@ -144,6 +156,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Embed,
                     request_deserializer=tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=tokenloom_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -270,6 +287,33 @@ class InferenceService(object):
             '/tokenloom.v1.InferenceService/Embed',
             tokenloom_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
             tokenloom_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.InferenceService/Rerank',
+            tokenloom_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            tokenloom_dot_v1_dot_inference__pb2.RerankResponse.FromString,
             options,
             channel_credentials,
             insecure,

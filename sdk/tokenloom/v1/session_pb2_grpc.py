@@ -57,9 +57,9 @@ class SessionServiceServicer(object):
     """
 
     def Open(self, request_iterator, context):
-        """One stream is one session, on one executor. When it ends, all that it holds is freed; if the
-        executor is lost, it ends with UNAVAILABLE. Until then every request gets one response, with its
-        id, in order within a queue, also after the client half-closes.
+        """One stream is one session. When it ends, all that it holds is freed. If its executor is lost, it
+        goes on from another; where that can't be done, it ends with UNAVAILABLE. Until then every request
+        gets one response, with its id, in order within a queue, also after the client half-closes.
 
         A failed request changes nothing and halts its queue: later requests there fail with
         QUEUE_HALTED until resume_queue, so that none runs on a state that its sender didn't expect.

@@ -62,7 +62,7 @@ class Intake:
             link.work[embedding.id] = embed
             self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
         for new in message.new_sessions:
-            state = SessionState(self.sessions.shared, new.name, new.tenant, link.token_range)
+            state = SessionState(self.sessions.shared, new.name, new.tenant.name, link.token_range)
             link.work[new.id] = ServedSession(new.id, state, link.results, self.sessions)
         for entry in message.session_requests:
             if isinstance(work := link.work.get(entry.session_id), ServedSession):

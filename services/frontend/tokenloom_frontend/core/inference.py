@@ -65,6 +65,11 @@ class InferenceCalls:
             call.usage = response.usage
             return response
 
+    async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
+        with self._gate.admit(caller, "Rerank", request.request_id):
+            model = self._catalog.find(request.model)
+            raise RequestError("UNSUPPORTED", f"{model.name} can't rerank: it generates, scores and embeds")
+
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         with self._gate.admit(caller, "Tokenize"):
             model = self._catalog.find(request.model)

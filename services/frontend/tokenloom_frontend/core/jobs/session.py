@@ -33,7 +33,7 @@ class SessionRelay(Receiver):
         self._events: asyncio.Queue[session_pb2.OpenResponse | RequestError | None] = asyncio.Queue()
 
     async def run(self, first: session_pb2.OpenRequest, reader: Reader, writer: Writer) -> None:
-        new = executor_pb2.NewSession(id=self._id, name=uuid.uuid4().hex, tenant=self._call.tenant)
+        new = executor_pb2.NewSession(id=self._id, name=uuid.uuid4().hex, tenant={"name": self._call.tenant})
         self._link.send(executor_pb2.LinkRequest(new_sessions=[new]))
         self._call.on_interrupt = self.failed
         forwarding = asyncio.create_task(self._forward(first, reader))
