@@ -7,7 +7,7 @@ PIP := $(BIN)/pip install --constraint constraints.txt
 # Tests and scripts call the tools by name. scripts/toolchains.sh fills .tools.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: install run test test-kernels lint format stubs clients bench gpu-check soak
+.PHONY: install run test test-large test-kernels lint format stubs clients bench gpu-check soak
 
 install: .venv/has-runtime $(BIN)/tokenloom
 
@@ -15,7 +15,10 @@ run: install
 	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)"
 
 test: install .venv/has-test
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not large" $(ARGS)
+
+test-large: install .venv/has-test
+	$(BIN)/pytest -m large $(ARGS)
 
 test-kernels: install .venv/has-test
 	$(BIN)/pytest tests/kernels $(ARGS)
