@@ -28,6 +28,7 @@ class NoKernels(ReferenceKernels):
 
 
 class NoModel:
+    fingerprint = ""
     config_digest, pools_by_mean, rotaries, cache_layout = b"", False, (), toy_layout()
     scope = Scope(NoKernels(), Shard())
     attention_layers = (SimpleNamespace(heads=Heads(1, 1, 1, 1.0)),)

@@ -188,14 +188,16 @@ class LinkResponse(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., draining: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "model", "session_limits")
+    __slots__ = ("protocol_version", "model", "session_limits", "arithmetic")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_LIMITS_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     model: _inference_pb2.Model
     session_limits: _session_pb2.SessionInfo
-    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ...) -> None: ...
+    arithmetic: str
+    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("started_ids", "cached_tokens", "sequence_ids", "token_ids", "scores", "finished_ids", "finish_reasons", "failed_ids", "failures", "answers", "session_responses", "session_ends")

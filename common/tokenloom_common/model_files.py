@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,9 +12,19 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from tokenloom_common.failures import StartupError
+from tokenloom_common.file_hashes import file_hash, stamp
 from tokenloom_common.gguf_file import GgufFile, read_gguf
 
 _Json = TypeVar("_Json", dict[str, Any], list[Any])
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+def gguf_parts(filename: str) -> list[str]:
+    """The names of all parts of a split GGUF, given any one of them. A whole file is its only part."""
+    if not (match := _SPLIT.fullmatch(filename)) or not int(match[2]):
+        return [filename]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
 
 
 class ModelFiles:
@@ -23,6 +35,8 @@ class ModelFiles:
         # A GGUF file is a whole model: `find` looks at nothing beside it.
         self.gguf: GgufFile | None = None
         self._offline = False
+        # Each file that was handed out, as it was then.
+        self._stamps: dict[Path, str] = {}
         try:
             path = Path(name).expanduser()
             self._folder = path if name and path.is_dir() else None
@@ -31,6 +45,8 @@ class ModelFiles:
             raise StartupError(f"model {name!r} can't be opened: {error}") from error
         if self._folder is None and path.suffix.lower() == ".gguf":
             self.gguf = read_gguf(path)
+            for part in gguf_parts(path.name):
+                self._note(path.with_name(part))
         elif is_file:
             raise StartupError(f"model {name!r} is a file: name the folder with config.json, or a .gguf")
 
@@ -38,10 +54,8 @@ class ModelFiles:
         """The file's path on this machine, or None if the model has no such file."""
         if self.gguf:
             return None
-        if self._folder is None:
-            return self._download(filename)
-        path = self._folder / filename
-        return path if path.is_file() else None
+        path = self._folder / filename if self._folder else self._download(filename)
+        return self._note(path) if path and path.is_file() else None
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -83,6 +97,19 @@ class ModelFiles:
             return self.gguf.digest
         config = self.read_json("config.json")
         return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).digest() if config else b""
+
+    def content_hashes(self) -> list[str]:
+        """Of every file that was handed out, but for what `config_digest` covers."""
+        paths = [path for path in self._stamps if path.name != "config.json"]
+        with ThreadPoolExecutor() as pool:
+            hashes = sorted(pool.map(file_hash, paths))
+        if changed := [path for path in paths if stamp(path) != self._stamps[path]]:
+            raise StartupError(f"{changed[0]} changed while the model was loading")
+        return hashes
+
+    def _note(self, path: Path) -> Path:
+        self._stamps.setdefault(path, stamp(path))
+        return path
 
     def _download(self, filename: str) -> Path | None:
         unknown = f"model {self.name!r} is neither a folder nor a model that the Hugging Face hub gives us"

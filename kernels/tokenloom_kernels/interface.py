@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .layout import PAGE_SIZE
 
+# Raise this whenever a kernel's bits change.
+ARITHMETIC_VERSION = 1
+
 
 class WeightFormat(Enum):
     F32 = torch.float32
@@ -104,6 +107,8 @@ class Kernels(ABC):
     """Activations are [rows, width] tensors of `dtype`. Their rows may be strided, their columns not."""
 
     name: str
+    # Whatever else the bits depend on, such as the processor's instructions.
+    variant = ""
     device: torch.device
     dtype: torch.dtype
     cache_dtype: torch.dtype

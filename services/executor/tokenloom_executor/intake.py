@@ -33,6 +33,9 @@ Then = Callable[[Any], None]
 class Intake:
     def __init__(self, engine: Engine, settings: ExecutorSettings) -> None:
         self._engine = engine
+        facts = engine.runner.facts
+        # Heads every chain of cache keys, so that a page is never taken for another model's.
+        self._identity = f"{facts.fingerprint}\n{facts.arithmetic}\n".encode()
         self.links: set[FrontendLink] = set()
         self.sessions = SessionRegistry(engine, settings)
         self._job_class = SpeculativeJob if settings.speculate else GenerationJob
@@ -127,7 +130,7 @@ class Intake:
             if lease:
                 request.adapter_slot = lease.slot
                 request.cleanups.append(lease.release)
-            request.keys = PrefixKeys.start(scope, lease.digest if lease else b"")
+            request.keys = PrefixKeys.start(self._identity + scope, lease.digest if lease else b"")
             start()
 
         if adapter.name:

@@ -70,6 +70,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         )
         stats, cache = response.stats, scheduler.cache
         stats.model, stats.ready = self._model_name, not self._draining
+        stats.fingerprint = self._engine.runner.facts.fingerprint
         stats.steps, stats.computed_tokens = counts.steps, counts.computed_tokens
         stats.running = len(scheduler.decoding) + len(scheduler.prefilling)
         stats.waiting, stats.preemptions = len(scheduler.waiting), scheduler.preemptions
@@ -131,8 +132,9 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
 
     def _welcome(self) -> pb.Welcome:
         runner = self._engine.runner
-        welcome = pb.Welcome(protocol_version=PROTOCOL_VERSION)
+        welcome = pb.Welcome(protocol_version=PROTOCOL_VERSION, arithmetic=runner.facts.arithmetic)
         model, limits = welcome.model, runner.limits
+        model.fingerprints.append(runner.facts.fingerprint)
         model.name, model.reproducible = self._model_name, runner.facts.reproducible
         model.context_length, model.max_batch_tokens = limits.context_length, limits.rows
         model.vocab_size, model.hidden_size = limits.vocab_size, limits.hidden_size

@@ -17,6 +17,7 @@ from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Scope
 from tokenloom_executor.models.config import ModelConfig
+from tokenloom_executor.models.identity import fingerprint
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.pooling import pools_by_mean
 from tokenloom_executor.models.registry import FAMILIES
@@ -91,6 +92,8 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
             problem = f"doesn't fit in the memory of {kernels.device}: try --quantize"
             raise StartupError(f"model {settings.model!r} {problem}") from error
         raise
+    # Only rank 0 is asked.
+    model.fingerprint = "" if scope.shard.rank else fingerprint(source.files, model, settings)
     # glibc would keep what the conversions used: 85 MB after quantizing a model of 270.
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

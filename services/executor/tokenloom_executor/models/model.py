@@ -30,6 +30,7 @@ class Model(ABC):
     context_length: int
     cache_layout: CacheLayout
     config_digest: bytes
+    fingerprint: str
     # How Embed pools when a request doesn't say: by the mean, or else by the last token.
     pools_by_mean: bool
 

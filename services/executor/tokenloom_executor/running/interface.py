@@ -20,6 +20,9 @@ class ModelFacts:
     reproducible: bool = True
     rotary: bool = True
     pools_by_mean: bool = False
+    # See `models/identity.py`.
+    fingerprint: str = ""
+    arithmetic: str = ""
 
 
 class Runner(ABC):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_executor.adapters.store import AdapterStore
+from tokenloom_executor.models.identity import arithmetic
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import Int32s, Mirror, indices
 from tokenloom_executor.running.interface import ModelFacts, Runner
@@ -36,7 +37,14 @@ class ModelRunner(Runner):
         self.limits = limits
         self.adapters = adapters
         rotary = bool(model.rotaries)
-        self.facts = ModelFacts(model.config_digest, kernels.reproducible, rotary, model.pools_by_mean)
+        self.facts = ModelFacts(
+            model.config_digest,
+            kernels.reproducible,
+            rotary,
+            model.pools_by_mean,
+            model.fingerprint,
+            arithmetic(model),
+        )
         device = kernels.device
         self.overlaps = device.type == "cuda"
         # A CUDA graph can hold an all-reduce, but a CPU recording holds only the set's own kernels.
