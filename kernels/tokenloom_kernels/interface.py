@@ -1,9 +1,10 @@
 """What a kernel set must do. `reference.py` says what each operation computes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +27,7 @@ class WeightFormat(Enum):
 class Activation(Enum):
     SILU = "silu"
     GELU_TANH = "gelu_tanh"
+    SIGMOID = "sigmoid"
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ class Norm:
     bias: Tensor | None
     epsilon: float
     centered: bool
+    # Multiplies what is added to the residual.
+    add_scale: float = 1.0
+
+
+def head_norm_fields(norms: Sequence[Norm] | None) -> list[Any]:
+    """A scale and an epsilon for queries, keys and values, as kernels take them. None is for no norm."""
+    fields = [field for norm in norms or () for field in (norm.scale, norm.epsilon)]
+    return [*fields, *[None, 0.0] * 3][:6]
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,23 @@ class Heads:
     scale: float
     # A row sees this many slots, its own included. None: all earlier ones.
     window: int | None = None
+    # In a row, each query head is followed by as many other elements, which the kernels leave alone.
+    spaced: bool = False
+    # A row has no columns for values. They are its keys, as those are before any norm or rotation.
+    keys_as_values: bool = False
+
+    @property
+    def query_stride(self) -> int:
+        return self.size * (1 + self.spaced)
+
+    @property
+    def query_columns(self) -> int:
+        return self.queries * self.query_stride
+
+    @property
+    def columns(self) -> int:
+        """Of a row of queries, keys and values."""
+        return self.query_columns + (2 - self.keys_as_values) * self.keys * self.size
 
 
 @dataclass(frozen=True)
@@ -147,6 +174,18 @@ class Kernels(ABC):
         """When `gated`, the first half of the columns is activated and multiplies the second."""
 
     @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        """`x` times the activated `gates`, which are [rows, runs, a run's columns] with any outer strides."""
+
+    @abstractmethod
+    def add(self, residual: Tensor, update: Tensor, scale: float = 1.0) -> None:
+        """residual = (residual + update) * scale."""
+
+    @abstractmethod
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        """Multiplies float32 `logits` in place. With a `cap`, each x then becomes cap * tanh(x / cap)."""
+
+    @abstractmethod
     def rotate_and_store(
         self,
         qkv: Tensor,
@@ -154,19 +193,24 @@ class Kernels(ABC):
         cache: Tensor,
         batch: Batch,
         heads: Heads,
-        head_norms: tuple[Norm, Norm] | None = None,
+        head_norms: Sequence[Norm] | None = None,
     ) -> None:
         """Rotates the queries in place, and writes rotated keys and values to one layer's cache.
 
         `rotary` is float32 [positions, width]: width / 2 cosines, then the sines. Element i of a head
         pairs with element i + width / 2, and elements past `width` stay as they are.
-        `head_norms` are RMS norms with no bias, applied to each query head and each key head before that.
+        `head_norms` are RMS norms with no bias, applied before that to each query head, each key head and,
+        if there is a third, each value head. With `heads.keys` 0, nothing is written. Here and in `attend`,
+        the cache's pages may be strided.
         """
 
     @abstractmethod
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None = None
+    ) -> Tensor:
         """Each row attends to the slots that both its mask and the window allow.
 
+        `sinks` has a float32 score for each query head, which joins the softmax and has no value.
         Slots past a pass's last row may hold anything, NaN included. The result is finite for a padding
         row, and 0 for a row that sees nothing.
         """
@@ -183,9 +227,12 @@ class Kernels(ABC):
         SAMPLE_RESULT records.
         """
 
+    def page_shape(self, heads: Heads) -> tuple[int, int, int]:
+        """[keys then values, heads, elements in the set's own order]. ValueError if it can't attend."""
+        return 2, heads.keys, PAGE_SIZE * heads.size
+
     def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
-        """[layers, pages, keys then values, heads, a page's elements in the set's own order]."""
-        shape = (layers, pages, 2, heads.keys, PAGE_SIZE * heads.size)
+        shape = (layers, pages, *self.page_shape(heads))
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
     def by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor]:

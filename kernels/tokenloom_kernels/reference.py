@@ -1,6 +1,7 @@
 """The kernels in plain torch: slow, and short enough to be the definition that the others are tested by."""
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +13,12 @@ from .blocks import dequantize
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 from .reference_sampler import sample_row
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    Activation.SILU: functional.silu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.SIGMOID: torch.sigmoid,
+}
 
 
 class ReferenceKernels(Kernels):
@@ -51,7 +58,7 @@ class ReferenceKernels(Kernels):
 
     def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         if add is not None:
-            residual += add
+            residual.copy_(residual.float() + add.float() * norm.add_scale)
         x = residual.float()
         if norm.centered:
             x = x - x.mean(-1, keepdim=True)
@@ -60,9 +67,16 @@ class ReferenceKernels(Kernels):
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         gate, up = x.float().chunk(2, -1) if gated else (x.float(), 1.0)
-        if activation is Activation.SILU:
-            return (functional.silu(gate) * up).to(self.dtype)
-        return (functional.gelu(gate, approximate="tanh") * up).to(self.dtype)
+        return (_ACTIVATIONS[activation](gate) * up).to(self.dtype)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> Tensor:
+        return self.activate(torch.cat([gates.flatten(1), x], 1), activation, gated=True)
+
+    def add(self, residual: Tensor, update: Tensor, scale: float = 1.0) -> None:
+        residual.copy_((residual.float() + update.float()) * scale)
+
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        logits.copy_(cap * torch.tanh(logits * scale / cap) if cap else logits * scale)
 
     def rotate_and_store(
         self,
@@ -71,34 +85,34 @@ class ReferenceKernels(Kernels):
         cache: Tensor,
         batch: Batch,
         heads: Heads,
-        head_norms: tuple[Norm, Norm] | None = None,
+        head_norms: Sequence[Norm] | None = None,
     ) -> None:
-        by_head = qkv.unflatten(1, (-1, heads.size))
-        if head_norms is not None:
-            queries, keys, _ = by_head.split([heads.queries, heads.keys, heads.keys], 1)
-            queries.copy_(self.norm(queries, head_norms[0]))
-            keys.copy_(self.norm(keys, head_norms[1]))
+        others = qkv[:, heads.query_columns :].unflatten(1, (-1, heads.size))
+        parts = [_query_heads(qkv, heads), others[:, : heads.keys], others[:, -heads.keys :].clone()]
+        for part, norm in zip(parts, head_norms or (), strict=False):
+            part.copy_(self.norm(part, norm))
         if rotary is not None:
-            cos, sin = rotary[batch.positions, None].chunk(2, -1)
-            rotated = by_head[:, : heads.queries + heads.keys, : rotary.shape[1]]
-            first, second = rotated.float().chunk(2, -1)
-            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
-        real = batch.cache_slots != PADDING_SLOT
-        slots = batch.cache_slots[real]
-        keys_and_values = by_head[real, heads.queries :].unflatten(1, (2, heads.keys))
-        _by_slot(cache)[slots // PAGE_SIZE, slots % PAGE_SIZE] = keys_and_values
+            for part in parts[:2]:
+                _rotate(part[..., : rotary.shape[1]], rotary[batch.positions])
+        if heads.keys:
+            _store(cache, batch, torch.stack(parts[1:], 1))
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
-        result = torch.zeros_like(queries, memory_format=torch.contiguous_format)
+    def attend(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None = None
+    ) -> Tensor:
+        result = queries.new_zeros(len(queries), heads.queries * heads.size)
         for first, end in pairwise(batch.pass_starts.unique_consecutive().tolist()):
             visible = _visible_slots(batch, first, end, heads.window)
             slots = torch.arange(visible.shape[1], device=self.device)
             pages = batch.lists[batch.page_starts[first] + slots // PAGE_SIZE]
             stored = _by_slot(cache)[pages, slots % PAGE_SIZE].float()
             keys, values = stored.repeat_interleave(heads.queries // heads.keys, 2).unbind(1)
-            by_head = queries[first:end].unflatten(1, (heads.queries, heads.size)).float()
+            by_head = _query_heads(queries[first:end], heads).float()
             scores = torch.einsum("rhd,shd->hrs", by_head, keys) * heads.scale
-            weights = scores.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0)
+            scores = scores.masked_fill(~visible, -math.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - first, 1)], -1)
+            weights = scores.softmax(-1)[..., : len(slots)].masked_fill(~visible, 0)
             result[first:end] = torch.einsum("hrs,shd->rhd", weights, values).flatten(1)
         return result
 
@@ -112,6 +126,22 @@ class ReferenceKernels(Kernels):
         for row, record, result in zip(logits.cpu().numpy(), records, drawn[:, 0], strict=True):
             sample_row(row, record, host_lists, result)
         results.copy_(torch.from_numpy(drawn.view(np.int32)))
+
+
+def _query_heads(rows: Tensor, heads: Heads) -> Tensor:
+    return torch.unflatten(rows[:, : heads.query_columns], 1, (heads.queries, -1))[..., : heads.size]
+
+
+def _rotate(heads: Tensor, angles: Tensor) -> None:
+    """Turns [rows, heads, width] in place, by each row's cosines and sines."""
+    (cos, sin), (first, second) = angles[:, None].chunk(2, -1), heads.float().chunk(2, -1)
+    heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+
+def _store(cache: Tensor, batch: Batch, rows: Tensor) -> None:
+    real = batch.cache_slots != PADDING_SLOT
+    slots = batch.cache_slots[real]
+    _by_slot(cache)[slots // PAGE_SIZE, slots % PAGE_SIZE] = rows[real]
 
 
 def _by_slot(cache: Tensor) -> Tensor:

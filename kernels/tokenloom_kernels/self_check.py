@@ -27,13 +27,15 @@ def check_kernels(kernels: Kernels, heads: Heads) -> None:
     check.adapters(72, 136)
     check.norm(4120)
     check.activate(1048)
+    check.add(1048)
+    check.scale_logits(1003)
     check.copies(heads)
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
     passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})
     batch = make_batch(passes, kernels.device, padding=3)
     check.rotate_and_store(batch, pages, heads, heads.size // 2, head_norms=True)
     for window in (None, 40):
-        check.attend(batch, pages, replace(heads, window=window))
+        check.attend(batch, pages, replace(heads, window=window), sinks=window is not None)
     penalties = {"repetition_penalty": 3, "frequency_penalty": 1, "presence_penalty": 1}
     draws = [
         Draw({"temperature": 0, "logprob_count": 6}),
@@ -102,9 +104,9 @@ class Comparison:
     def norm(self, width: int) -> None:
         for centered, added in product((False, True), repeat=2):
             scale, bias = self.random(2, width, dtype=torch.float32)
-            norm = Norm(1 + scale / 4, bias if centered else None, 0.1, centered)
+            norm = Norm(1 + scale / 4, bias if centered else None, 0.1, centered, 0.5 if centered else 1)
             residual, add = self.random(3, width) + 1, self.random(3, width) if added else None
-            total = residual.clone() if add is None else residual + add
+            total = residual.clone() if add is None else residual + add * norm.add_scale
             got = self.kernels.norm(residual, norm, add)
             self.expect("norm", residual, total, exactly=True)
             self.expect("norm", got, self.reference.norm(total.float(), norm))
@@ -114,6 +116,25 @@ class Comparison:
             x = self.random(3, 2 * width) * 2
             expected = self.reference.activate(x.float(), activation, gated)
             self.expect("activate", self.kernels.activate(x, activation, gated), expected)
+            if gated:
+                gates, x = (self.random(3, 5, 32) * 2)[..., 16:], self.random(3, 80)
+                expected = self.reference.gate(x.float(), gates.float(), activation)
+                self.expect("gate", self.kernels.gate(x, gates, activation), expected)
+
+    def add(self, width: int) -> None:
+        residual, update = self.random(2, 3, width + 8)[..., 8:]
+        expected = residual.to(torch.float32, copy=True)
+        self.kernels.add(residual, update, 0.7)
+        self.reference.add(expected, update.float(), 0.7)
+        self.expect("add", residual, expected)
+
+    def scale_logits(self, width: int) -> None:
+        for cap in (None, 3.0):
+            logits = self.random(3, width, dtype=torch.float32) ** 5
+            expected = logits.clone()
+            self.kernels.scale_logits(logits, 0.7, cap)
+            self.reference.scale_logits(expected, 0.7, cap)
+            self.expect("scale_logits", logits, expected)
 
     def copies(self, heads: Heads) -> None:
         targets, sources = self._ints([4, 0]), self._ints([1, 3])
@@ -138,23 +159,24 @@ class Comparison:
     def rotate_and_store(self, batch: Batch, pages: int, heads: Heads, width: int, head_norms: bool) -> None:
         angles = self.random(int(batch.positions.max()) + 1, width // 2, dtype=torch.float32)
         rotary = torch.cat([angles.cos(), angles.sin()], 1) if width else None
-        scales = 1 + self.random(2, heads.size, dtype=torch.float32) / 4
-        norms = (Norm(scales[0], None, 0.1, False), Norm(scales[1], None, 0.5, False)) if head_norms else None
-        qkv = self.random(len(batch.slots), (heads.queries + 2 * heads.keys) * heads.size)
+        scales = 1 + self.random(3, heads.size, dtype=torch.float32) / 4
+        norms = [Norm(scale, None, 0.1 + n / 3, False) for n, scale in enumerate(scales) if head_norms]
+        qkv = self.random(len(batch.slots), heads.columns)
         expected = qkv.to(torch.float32, copy=True)
         ours, theirs = self.caches(pages, heads)
         self.kernels.rotate_and_store(qkv, rotary, ours[0], batch, heads, norms)
         self.reference.rotate_and_store(expected, rotary, theirs[0], batch, heads, norms)
-        queries = (slice(int(batch.pass_starts[-1])), slice(heads.queries * heads.size))
+        queries = (slice(int(batch.pass_starts[-1])), slice(heads.query_columns))
         self.expect("rotate_and_store", qkv[queries], expected[queries])
         self._expect_cache("rotate_and_store", ours, theirs)
 
-    def attend(self, batch: Batch, pages: int, heads: Heads) -> None:
+    def attend(self, batch: Batch, pages: int, heads: Heads, sinks: bool = False) -> None:
         ours, theirs = self.caches(pages, heads)
-        width, real = heads.queries * heads.size, int(batch.pass_starts[-1])
+        scores = self.random(heads.queries, dtype=torch.float32) + 3 if sinks else None
+        width, real = heads.query_columns, int(batch.pass_starts[-1])
         queries = self.random(len(batch.slots), width + 16)[:, :width]
-        got = self.kernels.attend(queries, ours[0], batch, heads)
-        expected = self.reference.attend(queries.float(), theirs[0], batch, heads)
+        got = self.kernels.attend(queries, ours[0], batch, heads, scores)
+        expected = self.reference.attend(queries.float(), theirs[0], batch, heads, scores)
         self.expect("attend", got[:real], expected[:real])
         self.expect("attend", got[real:] * 0, expected[real:], exactly=True)
 

@@ -118,4 +118,4 @@ def test_gemma_3_holds_over_four_times_the_tokens_at_a_long_context(layers, wind
     )
     assert sorted(layer for group in layout.layers for layer in group) == list(range(layers))
     tokens = 32_768
-    assert layout.blocks_needed(tokens) * layout.group_size * 4 < layers * tokens // PAGE_SIZE
+    assert layout.blocks_needed(tokens) * layout.slices * 4 < layers * tokens // PAGE_SIZE

@@ -48,6 +48,13 @@ FEATURES = {
         },
     },
     "gpt2": {"n_inner": 96},
+    "granite": {
+        "attention_bias": True,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
 }
 
 

@@ -28,7 +28,7 @@ SHAPES = {
     },
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
 }
-for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text"):
+for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "granite"):
     SHAPES[_family] = {**SHAPES["llama"], "pad_token_id": None}
 
 

@@ -34,6 +34,8 @@ class Attending(NamedTuple):
     result: Matrix
     queries: Matrix
     cache: Halves
+    page_stride: int
+    sinks: Floats
     # A row for each thread: a tile's scores, then its task's scaled queries.
     scratch: Matrix
     # [queries][STRANDS] partials: each thread's own, or with `split` those of the whole batch.
@@ -47,6 +49,7 @@ class Attending(NamedTuple):
     keys: int
     group: int
     size: int
+    query_stride: int
     window: int
     scale: float
     rows: int
@@ -76,12 +79,12 @@ def _attend_pass(
     group, size, queries = job.group, job.size, scores + TILE_ROWS * SPAN
     count = (end_row - first_row) * group
     for n in range(count):
-        query = row_of(job.queries, first_row + n // group) + (key * group + n % group) * size
+        query = row_of(job.queries, first_row + n // group) + (key * group + n % group) * job.query_stride
         scale_row(queries + n * size, query, size, job.scale)
     first_slot, last_slot = max(0, job.slots[first_row] + 1 - job.window), job.slots[end_row - 1]
     values_offset, pages = job.keys * PAGE_SIZE * size, job.lists + job.page_starts[first_row]
     keys = job.cache + key * PAGE_SIZE * size
-    head = Head(keys, 2 * values_offset, values_offset, size, pages, last_slot // PAGE_SIZE)
+    head = Head(keys, job.page_stride, values_offset, size, pages, last_slot // PAGE_SIZE)
     tiles, step = (count + TILE_ROWS - 1) // TILE_ROWS, job.split * SPAN
     first_start = (first_slot // SPAN + (strand - first_slot // SPAN) % job.split) * SPAN
     for start in range(first_start, last_slot + 1, step):
@@ -111,7 +114,7 @@ def _merge_rows(job: Any, rows: tuple[int, int], key: int, partial: int) -> None
     for row in range(rows[0], rows[1]):
         for head in range(key * job.group, (key + 1) * job.group):
             strands = Rows(row_of(job.partials, partial), job.partials.stride)
-            merge(row_of(job.result, row) + head * job.size, strands, job.size)
+            merge(row_of(job.result, row) + head * job.size, strands, job.size, job.sinks, head)
             partial += STRANDS
 
 
@@ -148,7 +151,14 @@ def _merge(args: Longs, task: int, thread: int) -> None:
         _merge_rows(job, (0, job.rows), key, key * job.rows * job.group * STRANDS)
 
 
-def attend(recorder: Recorder, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+def attend(
+    recorder: Recorder,
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    heads: Heads,
+    sinks: Tensor | None = None,
+) -> Tensor:
     rows, threads, group = queries.shape[0], recorder.threads, heads.queries // heads.keys
     task_rows = max(1, min(MOST_TASK_ROWS, rows // (4 * threads)))
     tasks = math.ceil(rows / task_rows) * heads.keys
@@ -159,8 +169,9 @@ def attend(recorder: Recorder, queries: Tensor, cache: Tensor, batch: Batch, hea
     owners = threads * task_rows if split == 1 else heads.keys * rows
     partials = recorder.empty(owners * group * STRANDS, VALUES + padded_size)
     lists = batch.slots, batch.cache_slots, batch.page_starts, batch.mask_starts, batch.mask_counts
-    tensors = result, queries, cache, scratch, partials, *lists, batch.lists
-    shape = heads.keys, group, heads.size, min(heads.window or NO_WINDOW, NO_WINDOW), heads.scale
+    tensors = result, queries, cache[0], cache.stride(0), sinks, scratch, partials, *lists, batch.lists
+    window = min(heads.window or NO_WINDOW, NO_WINDOW)
+    shape = heads.keys, group, heads.size, heads.query_stride, window, heads.scale
     job = Attending(*tensors, *shape, rows, task_rows, split)
     recorder.run(_attend, tasks * split, job)
     if split > 1:

@@ -11,7 +11,7 @@ from ..interface import WeightFormat
 from ..layout import PAGE_SIZE
 from .emit import I8, I64, Value, Variable, cases, loop, select, unit, when
 from .float_tiles import Lookahead, Sums, float_tile
-from .native import emitted, row_of
+from .native import emitted, present, row_of
 from .unit import LANES
 from .vectors import (
     CACHE_LINE,
@@ -153,13 +153,14 @@ def clear(partial: Value, size: Value) -> None:
 
 
 @emitted()
-def merge(result: Value, partials: Any, size: Value) -> None:
+def merge(result: Value, partials: Any, size: Value, sinks: Value, head: Value) -> None:
     """Joins one query's strands. A query that saw nothing gets zeros."""
     strands = [row_of(partials, n) for n in range(STRANDS)]
     highs = splat(NO_SCORE)
     for n, strand in enumerate(strands):
         highs = select(lane_numbers().equals(n), splat(strand[HIGHEST]), highs)
-    shrinks = exp(highs - reduce(highs, larger))
+    highest = reduce(highs, larger)
+    shrinks = exp(highs - highest)
     factors = [shuffle(shrinks, [n] * LANES) for n in range(STRANDS)]
 
     def joined(column: Any) -> Value:
@@ -168,8 +169,11 @@ def merge(result: Value, partials: Any, size: Value) -> None:
             total = fma(load(strand + column), factor, total)
         return total
 
+    weight = Variable(splat(reduce(joined(WEIGHTS))))
+    with when(present(sinks)):
+        weight.set(weight + exp(smaller(splat(sinks[head] - highest), 80.0)))
     # The highest score has a weight of 1, so only an empty sum is smaller.
-    inverse = 1.0 / larger(reduce(joined(WEIGHTS)), 1.0)
+    inverse = 1.0 / larger(weight, 1.0)
     for chunk in chunks(size):
         chunk.store(result, joined(VALUES + chunk.start) * inverse)
 

@@ -29,6 +29,7 @@ class CpuKernels(Recorder, Kernels):
     # Each takes the recorder first, which makes it a method.
     embed, linear, attend, sample = panels.embed, linear, attention.attend, sampler.sample
     norm, activate, copy_rows = rowwise.norm, rowwise.activate, rowwise.copy_rows
+    gate, add, scale_logits = rowwise.gate, rowwise.add, rowwise.scale_logits
     add_adapters, rotate_and_store = add_adapters, rotate_and_store
 
     def __init__(self, threads: int | None = None) -> None:
@@ -46,7 +47,7 @@ class CpuKernels(Recorder, Kernels):
         return panels.pack(self._arena, blocks.contiguous(), format, inputs, bias)
 
     def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
-        shape = (layers, pages, 2, heads.keys, PAGE_SIZE * heads.size)
+        shape = (layers, pages, *self.page_shape(heads))
         block = reserve(math.prod(shape) * self.cache_dtype.itemsize)
         return torch.from_numpy(block).view(self.cache_dtype).view(shape)
 

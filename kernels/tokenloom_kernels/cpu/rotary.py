@@ -3,11 +3,12 @@
 A head's keys lie in a page as [size][PAGE_SIZE], like a panel of weights. Its values are [PAGE_SIZE][size].
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ..interface import Batch, Heads, Norm
+from ..interface import Batch, Heads, Norm, head_norm_fields
 from ..layout import PADDING_SLOT, PAGE_SIZE
 from .emit import Value, loop
 from .native import Floats, Halves, Ints, Longs, Matrix, emitted, operation, present, read, row_of, share
@@ -19,6 +20,7 @@ from .vectors import chunks, to_half
 class Rotation(NamedTuple):
     qkv: Matrix
     cache: Halves
+    page_stride: int
     positions: Ints
     cache_slots: Ints
     rotary: Matrix
@@ -28,15 +30,19 @@ class Rotation(NamedTuple):
     query_epsilon: float
     key_scale: Floats
     key_epsilon: float
+    value_scale: Floats
+    value_epsilon: float
     queries: int
     keys: int
     size: int
+    query_stride: int
+    values_column: int
     rows: int
     tasks: int
 
 
 @emitted()
-def _rotate(head: Value, angles: Value, half: Value) -> None:
+def rotate(head: Value, angles: Value, half: Value) -> None:
     for chunk in chunks(half):
         cos, sin = chunk.load(angles), chunk.load(angles + half)
         first, second = chunk.load(head), chunk.load(head + half)
@@ -45,7 +51,7 @@ def _rotate(head: Value, angles: Value, half: Value) -> None:
 
 
 @emitted()
-def _store_key(column: Value, key: Value, size: Value) -> None:
+def store_key(column: Value, key: Value, size: Value) -> None:
     for n in loop(0, size):
         column[n * PAGE_SIZE] = to_half(key[n])
 
@@ -56,23 +62,35 @@ def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
     size = job.size
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
-        qkv = row_of(job.qkv, row)
+        qkv, stored = row_of(job.qkv, row), job.cache_slots[row] != PADDING_SLOT
+        keys = qkv + job.queries * job.query_stride
+        page, slot = (
+            job.cache + job.cache_slots[row] // PAGE_SIZE * job.page_stride,
+            job.cache_slots[row] % PAGE_SIZE,
+        )
+        # Values come first, since they may share their columns with the keys.
+        for n in range(job.keys if stored else 0):
+            value, target = (
+                qkv + job.values_column + n * size,
+                page + ((job.keys + n) * PAGE_SIZE + slot) * size,
+            )
+            if present(job.value_scale):
+                normalize_row(target, value, size, job.value_scale, job.value_epsilon, 0.0)
+            else:
+                copy_row(target, value, size)
         for n in range(job.queries + job.keys):
-            head = qkv + n * size
-            if present(job.query_scale):
-                scale = job.query_scale if n < job.queries else job.key_scale
-                epsilon = job.query_epsilon if n < job.queries else job.key_epsilon
-                normalize_row(head, head, size, scale, epsilon, 0.0)
+            is_query = n < job.queries
+            head = qkv + n * job.query_stride if is_query else keys + (n - job.queries) * size
+            scale = job.query_scale if is_query else job.key_scale
+            if present(scale):
+                normalize_row(
+                    head, head, size, scale, job.query_epsilon if is_query else job.key_epsilon, 0.0
+                )
             if job.rotary_width:
                 position = min(max(job.positions[row], 0), job.rotary_positions - 1)
-                _rotate(head, row_of(job.rotary, position), job.rotary_width // 2)
-        if job.cache_slots[row] != PADDING_SLOT:
-            page, slot = divmod(job.cache_slots[row], PAGE_SIZE)
-            for n in range(job.keys):
-                keys = job.cache + (page * 2 * job.keys + n) * PAGE_SIZE * size
-                values = keys + job.keys * PAGE_SIZE * size
-                _store_key(keys + slot, qkv + (job.queries + n) * size, size)
-                copy_row(values + slot * size, qkv + (job.queries + job.keys + n) * size, size)
+                rotate(head, row_of(job.rotary, position), job.rotary_width // 2)
+            if stored and not is_query:
+                store_key(page + (n - job.queries) * PAGE_SIZE * size + slot, head, size)
 
 
 def rotate_and_store(
@@ -82,14 +100,22 @@ def rotate_and_store(
     cache: Tensor,
     batch: Batch,
     heads: Heads,
-    head_norms: tuple[Norm, Norm] | None = None,
+    head_norms: Sequence[Norm] | None = None,
 ) -> None:
     rows, width = qkv.shape
     tasks = recorder.row_tasks(rows, 4 * width)
     positions, rotary_width = (0, 0) if rotary is None else rotary.shape
-    query, key = head_norms or (None, None)
-    query_norm: tuple[Tensor | None, float] = (query.scale, query.epsilon) if query else (None, 0.0)
-    key_norm: tuple[Tensor | None, float] = (key.scale, key.epsilon) if key else (None, 0.0)
-    places = qkv, cache, batch.positions, batch.cache_slots, rotary, positions, rotary_width
-    shape = heads.queries, heads.keys, heads.size, rows, tasks
-    recorder.run(_rotate_and_store, tasks, Rotation(*places, *query_norm, *key_norm, *shape))
+    places = (
+        qkv,
+        cache[0],
+        cache.stride(0),
+        batch.positions,
+        batch.cache_slots,
+        rotary,
+        positions,
+        rotary_width,
+    )
+    shape = heads.queries, heads.keys, heads.size, heads.query_stride, heads.columns - heads.keys * heads.size
+    recorder.run(
+        _rotate_and_store, tasks, Rotation(*places, *head_norm_fields(head_norms), *shape, rows, tasks)
+    )

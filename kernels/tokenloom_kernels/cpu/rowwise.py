@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..interface import Activation, Norm
-from .emit import F32, Value, Variable, call, cases, when
+from .emit import F32, I64, Value, Variable, call, cases, when
 from .native import Floats, Ints, Longs, Matrix, emitted, operation, present, read, row_of, share
-from .tape import Recorder
-from .vectors import chunks, exp, fma, reduce, smaller, splat
+from .tape import SMALLEST_TASK, Recorder
+from .vectors import chunks, exp, fma, larger, reduce, smaller, splat
 
 ACTIVATIONS = list(Activation)
 
@@ -25,9 +25,9 @@ def normalize_row(result: Value, x: Value, width: Value, scale: Value, epsilon: 
         chunk.store(result, (chunk.load(x) - mean) * factor * chunk.load(scale))
 
 
-def _add_to(target: Value, source: Value, width: int) -> None:
+def _add_to(target: Value, source: Value, width: int, scale: float = 1.0) -> None:
     for chunk in chunks(width):
-        chunk.store(target, chunk.load(target) + chunk.load(source))
+        chunk.store(target, chunk.load(target) + chunk.load(source) * scale)
 
 
 class Normalization(NamedTuple):
@@ -38,6 +38,7 @@ class Normalization(NamedTuple):
     bias: Floats
     epsilon: float
     centered: int
+    add_scale: float
     width: int
     rows: int
     tasks: int
@@ -47,7 +48,7 @@ class Normalization(NamedTuple):
 def _add_and_normalize(job: Normalization, row: Value) -> None:
     result, residual = row_of(job.result, row), row_of(job.residual, row)
     with when(present(job.add.data)):
-        _add_to(residual, row_of(job.add, row), job.width)
+        _add_to(residual, row_of(job.add, row), job.width, job.add_scale)
     total = Variable(splat(0.0))
     for _ in cases(job.centered, [True]):
         for chunk in chunks(job.width):
@@ -68,35 +69,70 @@ def _norm(args: Longs, task: int, thread: int) -> None:
 def norm(recorder: Recorder, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
     rows, width = residual.shape
     result, tasks = recorder.empty(rows, width), recorder.row_tasks(rows, width)
-    settings = norm.scale, norm.bias, norm.epsilon, norm.centered
+    settings = norm.scale, norm.bias, norm.epsilon, norm.centered, norm.add_scale
     recorder.run(_norm, tasks, Normalization(result, residual, add, *settings, width, rows, tasks))
     return result
 
 
+class Adding(NamedTuple):
+    residual: Matrix
+    update: Matrix
+    scale: float
+    width: int
+    rows: int
+    tasks: int
+
+
+@emitted()
+def _add_row(job: Adding, row: Value) -> None:
+    residual, update = row_of(job.residual, row), row_of(job.update, row)
+    for chunk in chunks(job.width):
+        chunk.store(residual, (chunk.load(residual) + chunk.load(update)) * job.scale)
+
+
+@operation
+def _add(args: Longs, task: int, thread: int) -> None:
+    job = read(Adding, args)
+    first, end = share(job.rows, job.tasks, task)
+    for row in range(first, end):
+        _add_row(job, row)
+
+
+def add(recorder: Recorder, residual: Tensor, update: Tensor, scale: float = 1.0) -> None:
+    rows, width = residual.shape
+    tasks = recorder.row_tasks(rows, width)
+    recorder.run(_add, tasks, Adding(residual, update, scale, width, rows, tasks))
+
+
 class Activating(NamedTuple):
     result: Matrix
+    # Each row's first run. A row has `runs` of `width` columns, `run_stride` apart.
     x: Matrix
+    factors: Matrix
     activation: int
-    gated: int
+    runs: int
+    run_stride: int
     width: int
     rows: int
     tasks: int
 
 
 def _activated(x: Value, activation: Activation) -> Value:
-    """Both are x times a sigmoid, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
-    inner = x if activation is Activation.SILU else fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi)
-    return x / (1.0 + exp(smaller(0.0 - inner, 80.0)))
+    """All three come from a sigmoid, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
+    gelu = activation is Activation.GELU_TANH
+    inner = fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi) if gelu else x
+    return (1.0 if activation is Activation.SIGMOID else x) / (1.0 + exp(smaller(0.0 - inner, 80.0)))
 
 
 @emitted()
-def _activate_row(job: Activating, row: Value) -> None:
-    result, x = row_of(job.result, row), row_of(job.x, row)
+def _activate_run(job: Activating, row: Value, run: Value) -> None:
+    result, factors = (row_of(each, row) + run * job.width for each in (job.result, job.factors))
+    x = row_of(job.x, row) + run * job.run_stride
     for code in cases(job.activation, range(len(ACTIVATIONS))):
-        for gated in cases(job.gated, [False, True]):
+        for gated in cases(present(job.factors.data).cast("zext", I64), [False, True]):
             for chunk in chunks(job.width):
                 value = _activated(chunk.load(x), ACTIVATIONS[code])
-                chunk.store(result, value * chunk.load(x + job.width) if gated else value)
+                chunk.store(result, value * chunk.load(factors) if gated else value)
 
 
 @operation
@@ -104,15 +140,55 @@ def _activate(args: Longs, task: int, thread: int) -> None:
     job = read(Activating, args)
     first, end = share(job.rows, job.tasks, task)
     for row in range(first, end):
-        _activate_row(job, row)
+        for run in range(job.runs):
+            _activate_run(job, row, run)
+
+
+def gate(recorder: Recorder, x: Tensor | None, gates: Tensor, activation: Activation) -> Tensor:
+    rows, runs, width = gates.shape
+    result, tasks = recorder.empty(rows, runs * width), recorder.row_tasks(rows, 2 * runs * width)
+    shape = runs, gates.stride(1), width, rows, tasks
+    recorder.run(_activate, tasks, Activating(result, gates[:, 0], x, ACTIVATIONS.index(activation), *shape))
+    return result
 
 
 def activate(recorder: Recorder, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    rows, width = x.shape[0], x.shape[1] // (1 + gated)
-    result, tasks = recorder.empty(rows, width), recorder.row_tasks(rows, 2 * width)
-    job = Activating(result, x, ACTIVATIONS.index(activation), gated, width, rows, tasks)
-    recorder.run(_activate, tasks, job)
-    return result
+    width = x.shape[1] // (1 + gated)
+    return gate(recorder, x[:, width:] if gated else None, x[:, None, :width], activation)
+
+
+class Scaling(NamedTuple):
+    logits: Matrix
+    scale: float
+    capped: int
+    cap: float
+    width: int
+    # A row is cut into this many tasks, since one alone is long.
+    parts: int
+
+
+@emitted()
+def _scale_run(job: Scaling, logits: Value, count: Value) -> None:
+    for capped in cases(job.capped, [False, True]):
+        for chunk in chunks(count):
+            x = chunk.load(logits) * job.scale
+            if capped:
+                growth = exp(larger(smaller(x * (2.0 / job.cap), 80.0), -80.0))
+                x = (growth - 1.0) / (growth + 1.0) * job.cap
+            chunk.store(logits, x)
+
+
+@operation
+def _scale_logits(args: Longs, task: int, thread: int) -> None:
+    job = read(Scaling, args)
+    first, end = share(job.width, job.parts, task % job.parts)
+    _scale_run(job, row_of(job.logits, task // job.parts) + first, end - first)
+
+
+def scale_logits(recorder: Recorder, logits: Tensor, scale: float, cap: float | None) -> None:
+    rows, width = logits.shape
+    parts = math.ceil(width / (4 * SMALLEST_TASK))
+    recorder.run(_scale_logits, rows * parts, Scaling(logits, scale, bool(cap), cap or 0.0, width, parts))
 
 
 class Copy(NamedTuple):

@@ -90,22 +90,29 @@ def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) ->
 
 
 def attend(
-    launch: Launcher, plans: list[AttentionPlan], queries: Tensor, cache: Tensor, batch: Batch, heads: Heads
+    launch: Launcher,
+    plans: list[AttentionPlan],
+    queries: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    heads: Heads,
+    sinks: Tensor | None,
 ) -> Tensor:
-    out = launch.empty(*queries.shape)
+    out = launch.empty(len(queries), heads.queries * heads.size)
     group = heads.queries // heads.keys
     for plan in plans:
         partials = (plan.split_budget, heads.keys, plan.tiling.lines)
         outputs = launch.empty(*partials, heads.size, dtype=torch.float32)
         softmaxes = launch.empty(*partials, 2, dtype=torch.float32)
         launch(
-            plan.tiling.program, (heads.keys, plan.grid_height), out, outputs, softmaxes, queries, cache,
-            plan.tasks, plan.task_count, batch.slots, batch.mask_starts, batch.mask_counts, batch.lists,
-            group, _window(heads), heads.scale * math.log2(math.e),
+            plan.tiling.program, (heads.keys, plan.grid_height), out, outputs, softmaxes, queries,
+            cache.flatten(1), sinks, plan.tasks, plan.task_count, batch.slots, batch.mask_starts,
+            batch.mask_counts, batch.lists, group, heads.query_stride // 8, _window(heads),
+            heads.scale * math.log2(math.e),
         )  # fmt: skip
         launch(
-            MERGE, (heads.keys, plan.split_budget), out, outputs, softmaxes, plan.tasks, plan.task_count,
-            group, plan.tiling.lines, heads.size // 8,
+            MERGE, (heads.keys, plan.split_budget), out, outputs, softmaxes, sinks, plan.tasks,
+            plan.task_count, group, plan.tiling.lines, heads.size // 8,
         )  # fmt: skip
     return out
 

@@ -1,13 +1,23 @@
 """The kernel set: each operation's launch, and CUDA graphs of small steps."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..blocks import BLOCK_SIZE
-from ..interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from ..interface import (
+    Activation,
+    Adapters,
+    Batch,
+    Heads,
+    Kernels,
+    Norm,
+    Weight,
+    WeightFormat,
+    head_norm_fields,
+)
 from . import attention, products
 from .gpu import Gpu, NvidiaGpu, Work
 from .launcher import Launcher
@@ -15,8 +25,10 @@ from .program import Program
 
 NORM = Program("norm_rows", threads=512)
 ACTIVATE = Program("activate")
+ADD = Program("add_rows")
+SCALE_LOGITS = Program("scale_logits", threads=512)
 # By the largest head that each takes.
-ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4)}
+ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4, 8)}
 COPY = Program("copy_rows", threads=256)
 ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
@@ -84,18 +96,33 @@ class CudaKernels(Kernels):
     def norm(self, residual: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         rows, width = residual.shape
         out = self._launch.empty(rows, width)
-        settings = (norm.scale, norm.bias, width // 8, norm.epsilon, norm.centered)
+        settings = (norm.scale, norm.bias, width // 8, norm.epsilon, norm.centered, norm.add_scale)
         self._launch(NORM, (rows,), out, residual, add, *settings)
         return out
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
-        rows, width = len(x), x.shape[1] // (2 if gated else 1)
-        if width % 8:
-            raise ValueError(f"activate: the width must be a multiple of 8, not {width}")
-        out = self._launch.empty(rows, width)
-        grid = (rows, -(-width // (8 * ACTIVATE.threads)))
-        self._launch(ACTIVATE, grid, out, x, width // 8, activation is Activation.GELU_TANH, gated)
+        width = x.shape[1] // (2 if gated else 1)
+        return self.gate(x[:, width:] if gated else None, x[:, None, :width], activation)
+
+    def gate(self, x: Tensor | None, gates: Tensor, activation: Activation) -> Tensor:
+        rows, runs, run = gates.shape
+        if run % 8:
+            raise ValueError(f"activate: the width must be a multiple of 8, not {run}")
+        out, spacing = self._launch.empty(rows, runs * run), gates.stride(1)
+        # From the first run to the last, in case the launcher has to copy them.
+        span = gates.as_strided((rows, (runs - 1) * spacing + run), (gates.stride(0), 1))
+        grid = (rows, -(-runs * run // (8 * ACTIVATE.threads)))
+        kind = activation is Activation.GELU_TANH, activation is Activation.SIGMOID
+        self._launch(ACTIVATE, grid, out, span, x, runs * run // 8, run // 8, spacing // 8, *kind)
         return out
+
+    def add(self, residual: Tensor, update: Tensor, scale: float = 1.0) -> None:
+        rows, width = residual.shape
+        self._launch(ADD, (rows, -(-width // (8 * ADD.threads))), residual, update, width // 8, scale)
+
+    def scale_logits(self, logits: Tensor, scale: float, cap: float | None) -> None:
+        rows, width = logits.shape
+        self._launch(SCALE_LOGITS, (rows, -(-width // SCALE_LOGITS.threads)), logits, width, scale, cap or 0)
 
     def rotate_and_store(
         self,
@@ -104,25 +131,25 @@ class CudaKernels(Kernels):
         cache: Tensor,
         batch: Batch,
         heads: Heads,
-        head_norms: tuple[Norm, Norm] | None = None,
+        head_norms: Sequence[Norm] | None = None,
     ) -> None:
-        norms: list[Tensor | float | None] = [None, 0.0, None, 0.0]
-        if head_norms is not None:
-            norms = [field for norm in head_norms for field in (norm.scale, norm.epsilon)]
         program = ROTATE[min(size for size in ROTATE if size >= heads.size)]
         grid = (len(qkv), -(-(heads.queries + 2 * heads.keys) * 32 // program.threads))
         self._launch(
-            program, grid, qkv, cache, batch.cache_slots, batch.positions, rotary,
-            0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.size, *norms,
+            program, grid, qkv, cache.flatten(1), batch.cache_slots, batch.positions, rotary,
+            0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.size,
+            heads.query_stride, heads.keys_as_values, *head_norm_fields(head_norms),
         )  # fmt: skip
 
-    def attend(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+    def attend(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None = None
+    ) -> Tensor:
         plans = {} if self._plans is None else self._plans
         key = (id(batch), heads)
         if key not in plans:
             # Where a context is split depends on its company. The batch is held so that its id stays its own.
             plans[key] = batch, attention.plan_attention(self._launch, batch, heads, not self.reproducible)
-        return attention.attend(self._launch, plans[key][1], queries, cache, batch, heads)
+        return attention.attend(self._launch, plans[key][1], queries, cache, batch, heads, sinks)
 
     def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
         if target.dtype != source.dtype or target.shape[1:] != source.shape[1:]:
@@ -135,10 +162,10 @@ class CudaKernels(Kernels):
         scratch = self._launch.empty(rows, vocabulary, dtype=torch.float32)
         self._launch(SAMPLE, (rows,), results, scratch, logits, settings, lists, vocabulary)
 
-    def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
+    def page_shape(self, heads: Heads) -> tuple[int, int, int]:
         # Refuses a head size at start, and not in the first step.
         attention.tilings(heads.size)
-        return super().new_cache(layers, pages, heads)
+        return super().page_shape(heads)
 
     def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:
         layers, pages = cache.shape[:2]

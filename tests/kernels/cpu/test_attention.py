@@ -7,6 +7,7 @@ import torch
 
 from tests.support.cpu_kernels import REFERENCE, Pass, batch_of, cpu, noise
 from tokenloom_kernels.interface import Heads, Norm
+from tokenloom_kernels.self_check import Comparison
 
 SHAPES = [(9, 3, 64), (2, 2, 64), (4, 1, 6), (7, 1, 40), (10, 1, 128), (2, 1, 256)]
 any_heads = pytest.mark.parametrize("heads", [Heads(*shape, shape[2] ** -0.5) for shape in SHAPES], ids=str)
@@ -93,3 +94,11 @@ def test_a_value_too_large_for_the_cache_does_not_reach_earlier_rows():
     qkv[15, 16:] = 1e9
     cpu(1).rotate_and_store(qkv, None, cache, batch, heads)
     assert cpu(1).attend(queries_of(qkv, heads), cache, batch, heads).isfinite().all()
+
+
+@pytest.mark.parametrize("option", ["spaced", "keys_as_values"])
+def test_other_layouts_of_a_row_and_sinks_match_the_reference(option):
+    check, heads = Comparison(cpu()), Heads(6, 2, 40, 0.2, **{option: True})
+    batch = batch_of([Pass(PAGES[:20], range(290, 311)), Pass(PAGES[20:], range(3))], padding=2)
+    check.rotate_and_store(batch, 64, heads, 20, head_norms=True)
+    check.attend(batch, 64, heads, sinks=True)

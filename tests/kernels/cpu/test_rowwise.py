@@ -3,6 +3,7 @@ import torch
 
 from tests.support.cpu_kernels import REFERENCE, cpu, ints, noise
 from tokenloom_kernels.interface import Activation, Norm
+from tokenloom_kernels.self_check import Comparison
 
 any_width = pytest.mark.parametrize("width", [3, 16, 41, 576])
 
@@ -36,3 +37,13 @@ def test_rows_are_copied_by_index(width):
     for kernels, target in ((cpu(), ours), (REFERENCE, theirs)):
         kernels.copy_rows(target, ints([5, 0, 2]), source, ints([8, 8, 1]))
     assert torch.equal(ours, theirs)
+
+
+@any_width
+def test_gates_sums_and_logit_scales_match_the_reference(width):
+    check = Comparison(cpu())
+    check.tolerance = 1e-5
+    check.activate(width)
+    check.norm(width)
+    check.add(width)
+    check.scale_logits(100 * width)

@@ -125,3 +125,11 @@ def test_reproducible_rows_have_the_same_bits_under_any_chunking_and_company(gpu
 def test_another_head_size_is_refused_when_the_cache_is_made(kernels):
     with pytest.raises(ValueError, match=r"head sizes .* not 80"):
         kernels.new_cache(1, 1, replace(HEADS, size=80))
+
+
+@pytest.mark.parametrize("option", ["spaced", "keys_as_values"])
+def test_other_layouts_of_a_row_and_sinks_match_the_reference(check, option):
+    heads, (passes, pages) = replace(HEADS, **{option: True}), scattered_passes([(400, 1), (5, 21)])
+    batch = make_batch(passes, check.kernels.device, padding=2)
+    check.rotate_and_store(batch, pages, heads, 32, head_norms=True)
+    check.attend(batch, pages, heads, sinks=True)

@@ -9,6 +9,8 @@ from tokenloom_kernels.synthetic import make_batch, scattered_passes
 def test_norms_and_activations_match_the_reference(check, width):
     check.norm(width)
     check.activate(width)
+    check.add(width)
+    check.scale_logits(width + 3)
 
 
 def test_layer_norm_survives_a_large_mean(check):
@@ -17,7 +19,7 @@ def test_layer_norm_survives_a_large_mean(check):
     check.expect("norm", check.kernels.norm(x, norm), check.reference.norm(x.float(), norm))
 
 
-@pytest.mark.parametrize("activation", Activation)
+@pytest.mark.parametrize("activation", [Activation.SILU, Activation.GELU_TANH])
 def test_activations_stay_finite_at_the_extremes(kernels, activation):
     x = torch.tensor([[-3e38, -1e4, -200, 0, 0, 200, 1e4, 3e38]], device=kernels.device).bfloat16()
     assert torch.equal(kernels.activate(x, activation, gated=False), x.clamp(min=0))

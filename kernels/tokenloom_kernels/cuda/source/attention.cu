@@ -102,11 +102,12 @@ DEVICE void weigh_values(Outputs& outputs, const Scores& weights, const Shared& 
 
 // `scale` includes log2(e). The partial results are [split tasks][KV heads][LINES].
 KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, const Vector* queries,
-                 i64 queries_stride, const Vector* cache, const Task* tasks, const int* task_count,
-                 const int* slots, const int* mask_starts, const int* mask_counts, const int* lists,
-                 int group, int window, float scale) {
+                 i64 queries_stride, const Vector* cache, i64 cache_stride, const float* sinks,
+                 const Task* tasks, const int* task_count, const int* slots, const int* mask_starts,
+                 const int* mask_counts, const int* lists, int group, int query_spacing, int window,
+                 float scale) {
   Shared& shared = dynamic_shared<Shared>();
-  int key_head = blockIdx.x, key_heads = gridDim.x, page_stride = 2 * key_heads * PAGE_VECTORS;
+  int key_head = blockIdx.x, key_heads = gridDim.x, page_stride = cache_stride;
   const Vector* keys = cache + key_head * PAGE_VECTORS;
   const Vector* values = keys + key_heads * PAGE_VECTORS;
 
@@ -122,7 +123,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
     int page = page_of(task.first_step);
     if (task.first_step < task.end_step) {
       NO_UNROLL for (int i = threadIdx.x; i < LINES * VECTORS; i += THREADS) {
-        i64 head = head_offset(clamped(i / VECTORS), group, key_head, queries_stride, VECTORS);
+        i64 head = head_offset(clamped(i / VECTORS), group, key_head, queries_stride, query_spacing);
         copy_async(&shared.queries[i / VECTORS][i % VECTORS], queries + head + i % VECTORS, true);
       }
       fetch(shared.keys, keys, page_stride, page, task.end_slot - task.first_step * STEP_KEYS);
@@ -173,7 +174,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
           UNROLL for (int i = 0; i < 2 * VECTORS; ++i)
             target[i / 2 * 8 + i % 2] = outputs[m][i / 2][2 * half + i % 2];
         } else {
-          float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
+          float factor = normalizer({softmaxes[m][half].peak, total}, sinks, key_head * group + line % group);
           Half* head = out + head_offset(line, group, key_head, key_heads * group * HEAD_SIZE, HEAD_SIZE);
           UNROLL for (int n = 0; n < VECTORS; ++n)
             *reinterpret_cast<u32*>(head + 8 * n + own_column()) =

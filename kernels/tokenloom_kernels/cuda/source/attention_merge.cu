@@ -2,7 +2,8 @@
 #include "attention_task.cuh"
 
 KERNEL attention_merge(Vector* out, const Floats* partial_outputs, const Softmax* partial_softmaxes,
-                       const Task* tasks, const int* task_count, int group, int tile_lines, int vectors) {
+                       const float* sinks, const Task* tasks, const int* task_count, int group,
+                       int tile_lines, int vectors) {
   int key_head = blockIdx.x, key_heads = gridDim.x, number = blockIdx.y;
   if (number >= *task_count) return;
   const Task task = tasks[number];
@@ -23,7 +24,7 @@ KERNEL attention_merge(Vector* out, const Floats* partial_outputs, const Softmax
           sums[4 * half + j] = fmaf(weight, outputs.at[j], sums[4 * half + j]);
       }
     }
-    float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
+    float factor = normalizer({peak, total}, sinks, key_head * group + (task.first_line + line) % group);
     UNROLL for (int j = 0; j < 8; ++j) sums[j] *= factor;
     i64 head = head_offset(task.first_line + line, group, key_head, key_heads * group * vectors, vectors);
     out[head + v] = narrow(sums);

@@ -23,6 +23,13 @@ struct alignas(8) Softmax {
 // What to subtract from scores. With nothing seen yet, the peak itself would make NaN.
 DEVICE float baseline(float peak) { return peak == -INFINITE ? 0.0f : peak; }
 
+// What turns a line's weighted sum into its result. A head's sink takes weight and gives no value.
+DEVICE float normalizer(Softmax softmax, const float* sinks, int head) {
+  if (softmax.total == 0) return 0.0f;
+  float sunk = sinks ? fast_exp2(fmaf(sinks[head], LOG2_E, -softmax.peak)) : 0.0f;
+  return __fdividef(1.0f, softmax.total + sunk);
+}
+
 // Where a line's head starts in a matrix of rows.
 DEVICE i64 head_offset(int line, int group, int key_head, i64 row_stride, int head_width) {
   return line / group * row_stride + (key_head * group + line % group) * head_width;

@@ -2,7 +2,8 @@
 #include "reduce.cuh"
 
 KERNEL norm_rows(Vector* out, Vector* residual, i64 residual_stride, const Vector* add, i64 add_stride,
-                 const Floats* scale, const Floats* bias, int vectors, float epsilon, int centered) {
+                 const Floats* scale, const Floats* bias, int vectors, float epsilon, int centered,
+                 float add_scale) {
   Exchange& exchange = static_shared<Exchange>();
   i64 row = blockIdx.x;
   residual += row * residual_stride;
@@ -15,7 +16,7 @@ KERNEL norm_rows(Vector* out, Vector* residual, i64 residual_stride, const Vecto
     if (add) {
       float added[8];
       widen(added, add[row * add_stride + v]);
-      UNROLL for (int i = 0; i < 8; ++i) x[i] += added[i];
+      UNROLL for (int i = 0; i < 8; ++i) x[i] += added[i] * add_scale;
       Vector rounded = narrow(x);
       residual[v] = rounded;
       widen(x, rounded);

@@ -2,16 +2,20 @@
 // LANE_PAIRS pairs of its elements.
 #include "reduce.cuh"
 
-KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, const int* cache_slots, const int* positions,
-                        const float* rotary, int rotary_width, int query_heads, int key_heads, int size,
+KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, i64 cache_stride, const int* cache_slots,
+                        const int* positions, const float* rotary, int rotary_width, int query_heads,
+                        int key_heads, int size, int query_spacing, int keys_as_values,
                         const float* query_scale, float query_epsilon, const float* key_scale,
-                        float key_epsilon) {
+                        float key_epsilon, const float* value_scale, float value_epsilon) {
   i64 row = blockIdx.x;
   int head = blockIdx.y * (THREADS / WARP) + warp();
   if (head >= query_heads + 2 * key_heads) return;
   bool is_query = head < query_heads, is_value = head >= query_heads + key_heads;
-  Half* source = qkv + row * qkv_stride + head * size;
-  const float* scale = is_value ? nullptr : is_query ? query_scale : key_scale;
+  int later_head = head - query_heads - (is_value && keys_as_values ? key_heads : 0);
+  Half* source = qkv + row * qkv_stride;
+  source += is_query ? head * query_spacing : query_heads * query_spacing + later_head * size;
+  const float* scale = is_value ? value_scale : is_query ? query_scale : key_scale;
+  float epsilon = is_value ? value_epsilon : is_query ? query_epsilon : key_epsilon;
   int slot = cache_slots[row], rotated = is_value ? 0 : rotary_width / 2;
   const float* angles = rotary + (i64)positions[row] * rotary_width;
   // Where the two elements of a pair are. Those past the rotary width pair with their neighbours.
@@ -28,14 +32,14 @@ KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, const int* cache
     }
   if (scale) {
     UNROLL for (int i = 0; i < 2 * LANE_PAIRS; ++i) squares = fmaf(x[i / 2][i % 2], x[i / 2][i % 2], squares);
-    float factor = rsqrtf(warp_reduce(squares, Sum()) / size + (is_query ? query_epsilon : key_epsilon));
+    float factor = rsqrtf(warp_reduce(squares, Sum()) / size + epsilon);
     UNROLL for (int i = 0; i < 2 * LANE_PAIRS; ++i) x[i / 2][i % 2] *= factor * scales[i / 2][i % 2];
   }
 
   if (slot == PADDING_SLOT) return;
   // A page has its key heads and then its value heads, as qkv does.
-  i64 stored_head = (i64)(slot / PAGE_SIZE) * 2 * key_heads + head - query_heads;
-  Half* target = is_query ? source : cache + (stored_head * PAGE_SIZE + slot % PAGE_SIZE) * size;
+  Half* page = cache + slot / PAGE_SIZE * cache_stride;
+  Half* target = is_query ? source : page + ((head - query_heads) * PAGE_SIZE + slot % PAGE_SIZE) * size;
   UNROLL for (int i = 0; i < LANE_PAIRS; ++i) {
     int pair = i * WARP + lane();
     if (pair >= size / 2) break;

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tokenloom_common.failures import StartupError
 from tokenloom_kernels.layout import PAGE_SIZE
 
 # A windowed layer is sure of room for its window and a prefill chunk of up to this many tokens.
@@ -24,6 +23,11 @@ class AttentionSpec:
 
     kv_heads: int
     head_size: int
+
+    @property
+    def width(self) -> int:
+        """The elements that one token takes."""
+        return 2 * self.kv_heads * self.head_size
 
     def first_page(self, page: int) -> int:
         """The earliest page that the tokens of `page`, and all later ones, attend to."""
@@ -49,6 +53,8 @@ class WindowSpec(AttentionSpec):
 
 @dataclass(frozen=True)
 class CacheLayout:
+    """A block is a stack of slices. A slice holds a page of the widest layer, or of several narrower ones."""
+
     # For each group: its spec, and the numbers of its attention layers. Groups with no window come first.
     specs: tuple[AttentionSpec, ...]
     layers: tuple[tuple[int, ...], ...]
@@ -58,14 +64,15 @@ class CacheLayout:
         by_spec = defaultdict(list)
         for layer, spec in enumerate(layer_specs):
             by_spec[spec].append(layer)
-        if len({(spec.kv_heads, spec.head_size) for spec in by_spec}) > 1:
-            raise StartupError("layers that differ in their KV heads or head size aren't supported")
-        counts, allowed = list(map(len, by_spec.values())), _MOST_WASTE * len(layer_specs)
-        size = max(n for n in range(1, min(counts) + 1) if sum(-count % n for count in counts) <= allowed)
+        widest = max(spec.width for spec in by_spec)
+        abreast = {spec: widest // spec.width for spec in by_spec}
+        counts = [-(-len(layers) // abreast[spec]) for spec, layers in by_spec.items()]
+        allowed = _MOST_WASTE * sum(counts)
+        slices = max(n for n in range(1, min(counts) + 1) if sum(-count % n for count in counts) <= allowed)
         groups = [
-            (spec, tuple(by_spec[spec][start : start + size]))
+            (spec, tuple(by_spec[spec][start : start + slices * abreast[spec]]))
             for spec in sorted(by_spec, key=lambda spec: isinstance(spec, WindowSpec))
-            for start in range(0, len(by_spec[spec]), size)
+            for start in range(0, len(by_spec[spec]), slices * abreast[spec])
         ]
         return cls(*zip(*groups, strict=True))
 
@@ -74,8 +81,22 @@ class CacheLayout:
         return len(self.specs)
 
     @property
-    def group_size(self) -> int:
-        return len(self.layers[0])
+    def slice_width(self) -> int:
+        return max(spec.width for spec in self.specs)
+
+    @property
+    def slices(self) -> int:
+        return 1 + max(self.place(group, len(layers) - 1)[0] for group, layers in enumerate(self.layers))
+
+    @property
+    def block_elements(self) -> int:
+        return self.slices * self.slice_width * PAGE_SIZE
+
+    def place(self, group: int, index: int) -> tuple[int, int]:
+        """Where a group's nth layer has its page: the slice, and the elements before it there."""
+        width = self.specs[group].width
+        number, before = divmod(index, self.slice_width // width)
+        return number, before * width * PAGE_SIZE
 
     def blocks_needed(self, tokens: int) -> int:
         return sum(spec.most_pages(pages_for(tokens)) for spec in self.specs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from tokenloom_executor.cache.specs import AttentionSpec, WindowSpec
@@ -10,7 +11,9 @@ from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.layers.linear import Linear, by_name
 from tokenloom_executor.layers.norm import RmsNorm
 from tokenloom_executor.layers.rotary import Rotary
-from tokenloom_kernels.interface import Heads
+from tokenloom_executor.weights.checkpoint import TensorSpec
+from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_kernels.interface import Activation, Heads
 
 
 class Attention(Layer):
@@ -27,20 +30,31 @@ class Attention(Layer):
         output_bias: bool = True,
         transposed: bool = False,
         head_norm: Callable[..., RmsNorm] | None = None,
+        norm_names: Sequence[str] = ("q_norm", "k_norm"),
+        sinks: bool = False,
+        gated: bool = False,
     ) -> None:
         """`bias` covers the output too, unless `output_bias` is false.
 
-        `head_norm` makes the norms that each query head and each key head pass through.
+        `head_norm` makes the norms that each query head and each key head pass through. With `sinks`, each
+        head has a learned score that takes a share of its softmax. If `gated`, the query matrix follows each
+        head with a gate, whose sigmoid multiplies that head's result.
         """
         super().__init__(scope)
+        heads = replace(heads, spaced=gated)
         queries = scope.shard.divide(heads.queries, "attention heads")
         self.heads = replace(heads, queries=queries, keys=scope.shard.divide(heads.keys, "key-value heads"))
         self.rotary = rotary
-        widths = [count * heads.size for count in (heads.queries, heads.keys, heads.keys)]
+        widths = [heads.query_columns, heads.keys * heads.size, heads.keys * heads.size]
         self._qkv = Linear(scope, by_name(qkv, widths), hidden_size, bias, transposed)
-        self._norms = [head_norm(scope / name, size=heads.size) for name in ("q_norm", "k_norm") if head_norm]
-        bias &= output_bias
-        self._output = Linear(scope, {output: [hidden_size]}, widths[0], bias, transposed, row_parallel=True)
+        self._norms = [head_norm(scope / name, size=heads.size) for name in norm_names if head_norm]
+        bias, inputs = bias and output_bias, heads.queries * heads.size
+        self._output = Linear(scope, {output: [hidden_size]}, inputs, bias, transposed, row_parallel=True)
+        if sinks:
+            self.specs = [TensorSpec(f"{self.name}.sinks", (heads.queries,), split_outputs=(heads.queries,))]
+
+    def load(self, loader: WeightLoader) -> None:
+        self._sinks = loader.vector(self.specs[0]).to(self.kernels.device) if self.specs else None
 
     def cache_spec(self, context_length: int) -> AttentionSpec:
         heads = self.heads
@@ -50,8 +64,11 @@ class Attention(Layer):
 
     def __call__(self, x: Tensor, step: StepContext) -> Tensor:
         (batch, cache, rotary_table), heads = step.caches[self], self.heads
-        norms = (self._norms[0].weights, self._norms[1].weights) if self._norms else None
-        qkv = self._qkv(x, step)
+        qkv, norms = self._qkv(x, step), [norm.weights for norm in self._norms]
         self.kernels.rotate_and_store(qkv, rotary_table, cache, batch, heads, norms)
-        queries = qkv[:, : heads.queries * heads.size]
-        return self._output(self.kernels.attend(queries, cache, batch, heads), step)
+        queries = qkv[:, : heads.query_columns]
+        result = self.kernels.attend(queries, cache, batch, heads, self._sinks)
+        if heads.spaced:
+            gates = torch.unflatten(queries, 1, (heads.queries, -1))[..., heads.size :]
+            result = self.kernels.gate(result, gates, Activation.SIGMOID)
+        return self._output(result, step)

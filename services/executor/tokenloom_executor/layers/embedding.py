@@ -13,11 +13,19 @@ class TokenEmbedding(Layer):
     """The input embedding and the output layer, `lm_head`. If `tied`, a checkpoint needs only one."""
 
     def __init__(
-        self, scope: Scope, vocab_size: int, hidden_size: int, tied: bool, scale: float = 1.0
+        self,
+        scope: Scope,
+        vocab_size: int,
+        hidden_size: int,
+        tied: bool,
+        scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
     ) -> None:
         super().__init__(scope)
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
         self._tied, self._scale = tied, scale
+        self._logit_scale, self._logit_cap = logit_scale, logit_cap
 
     def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
         shape = self.vocab_size, self.hidden_size
@@ -40,7 +48,10 @@ class TokenEmbedding(Layer):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocab_size]."""
-        return self.kernels.logits(hidden, self._head)
+        logits = self.kernels.logits(hidden, self._head)
+        if self._logit_scale != 1 or self._logit_cap:
+            self.kernels.scale_logits(logits, self._logit_scale, self._logit_cap)
+        return logits
 
 
 class PositionEmbedding(Layer):

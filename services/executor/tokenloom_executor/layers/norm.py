@@ -11,16 +11,19 @@ from tokenloom_kernels.interface import Norm
 class RmsNorm(Layer):
     centered = False
 
-    def __init__(self, scope: Scope, size: int, epsilon: float, offset: float = 0.0) -> None:
-        """`offset` is added to the stored weight."""
+    def __init__(
+        self, scope: Scope, size: int, epsilon: float, offset: float = 0.0, update_scale: float = 1.0
+    ) -> None:
+        """`offset` is added to the stored weight, and `update_scale` multiplies each call's `update`."""
         super().__init__(scope)
-        self._epsilon, self._offset = epsilon, offset
+        self._epsilon, self._offset, self._update_scale = epsilon, offset, update_scale
         parts = ["weight", "bias"] if self.centered else ["weight"]
         self.specs = [TensorSpec(f"{self.name}.{part}", (size,)) for part in parts]
 
     def load(self, loader: WeightLoader) -> None:
         scale, *bias = (loader.vector(spec).to(self.kernels.device) for spec in self.specs)
-        self.weights = Norm(scale + self._offset, bias[0] if bias else None, self._epsilon, self.centered)
+        settings = self._epsilon, self.centered, self._update_scale
+        self.weights = Norm(scale + self._offset, bias[0] if bias else None, *settings)
 
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum normalized."""

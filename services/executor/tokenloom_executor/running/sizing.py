@@ -12,7 +12,6 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
-from tokenloom_kernels.layout import PAGE_SIZE
 
 # By kernel set.
 DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
@@ -59,7 +58,7 @@ def limits_for(model: Model, pages: int, rows: int, spare_states: int = SPARE_ST
 
 def _page_bytes(model: Model) -> int:
     layout, kernels = model.cache_layout, model.scope.kernels
-    elements = 2 * PAGE_SIZE * layout.group_size * sum(s.kv_heads * s.head_size for s in layout.specs)
+    elements = layout.groups * layout.block_elements
     states = layout.groups * model.embedding.hidden_size
     return elements * kernels.cache_dtype.itemsize + states * kernels.dtype.itemsize
 

@@ -26,7 +26,7 @@ class SharedState:
         self.pages = ResourcePool("page", self.scheduler.cache, int(limits.pages * settings.session_share))
         # A manager with no KV memory behind it hands out the spare states. An embedding is never overwritten
         # where it is, so half of them are for the new values.
-        states = CacheManager(CacheLayout.of([AttentionSpec(0, 0)]), limits.spare_states)
+        states = CacheManager(CacheLayout.of([AttentionSpec(1, 1)]), limits.spare_states)
         self.embeddings = ResourcePool("embedding", states, states.total // 2, first_state=limits.blocks)
         self.snapshots = Snapshots(settings.snapshot_seconds)
         self.leases = Leases(engine)
