@@ -16,6 +16,8 @@ def exit_on_signals() -> None:
     """Covers the seconds of importing before a service sets its own handlers, with nothing yet to drain."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: os._exit(0))
+    # Nor is there anything to reload. A child inherits this, and so survives one from its first moment.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def _report(line: str) -> None:

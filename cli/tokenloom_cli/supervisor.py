@@ -16,7 +16,9 @@ import structlog
 from tokenloom_cli import child
 from tokenloom_common.children import start_child
 from tokenloom_common.failures import StartupError
+from tokenloom_common.hub import HubCommit
 from tokenloom_common.logs import configure_logs
+from tokenloom_common.model_files import locate
 from tokenloom_common.ports import check_port
 from tokenloom_common.settings import ExecutorSettings, FrontendSettings, ServiceSettings
 
@@ -36,6 +38,13 @@ def supervise(frontend: FrontendSettings, executor: ExecutorSettings) -> None:
     configure_logs("up", frontend)
     # Before anything downloads a model.
     check_port(frontend.host, frontend.port)
+    # Once, so that both services and every restarted executor get the same commit.
+    if isinstance(source := locate(frontend.model, frontend.revision), HubCommit):
+        log.info("model found", model=frontend.model, commit=source.commit)
+        frontend, executor = (
+            replace(frontend, revision=source.commit),
+            replace(executor, revision=source.commit),
+        )
     with _private_port(other_than=frontend.port) as port:
         frontend = replace(frontend, executor=(f"{LOOPBACK}:{port}",))
         asyncio.run(_run(frontend, replace(executor, host=LOOPBACK, port=port)))
@@ -65,6 +74,9 @@ class _Service:
         # Its result says why the process ended.
         self.ended = asyncio.create_task(asyncio.to_thread(self._follow, reports))
 
+    def reload(self) -> None:
+        self._process.send_signal(signal.SIGHUP)
+
     async def stop(self, seconds: float, hurry: asyncio.Future[None]) -> None:
         """Asks it to exit, and after `seconds` kills it with anything that it started."""
         self._process.terminate()
@@ -91,6 +103,8 @@ async def _run(frontend_settings: FrontendSettings, settings: ExecutorSettings) 
         # A second signal cuts the wait short.
         loop.add_signal_handler(number, lambda: hurry.cancel() if stop.done() else stop.cancel())
     executor, frontend, restarts = _Service("executor", settings), _Service("frontend", frontend_settings), 0
+    # By name, so that it finds the executor of the moment.
+    loop.add_signal_handler(signal.SIGHUP, lambda: (frontend.reload(), executor.reload()))
     try:
         while not await _first_of(stop, frontend.ended, executor.ended) & {stop, frontend.ended}:
             cause = executor.ended.result()

@@ -6,15 +6,12 @@ import os
 import re
 from pathlib import Path
 
-import structlog
-
 from tokenloom_common.failures import StartupError
+from tokenloom_common.logs import progress_lines
 
 SHA256 = re.compile("[0-9a-f]{64}")
 # A smaller file is hashed in milliseconds.
 MIN_REMEMBERED_BYTES = 16 << 20
-
-log = structlog.get_logger()
 
 
 def stamp(path: Path) -> str:
@@ -39,8 +36,8 @@ def file_hash(path: Path) -> str:
         noted, _, digest = note.read_text().rpartition(" ")
         if noted == current and SHA256.fullmatch(digest):
             return digest
-    log.info("hashing weights", file=str(path))
-    digest = _read_hash(path)
+    with progress_lines("hashing weights", file=str(path)):
+        digest = _read_hash(path)
     with contextlib.suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(f"{current} {digest}")

@@ -2,59 +2,62 @@
 
 import hashlib
 import json
-import re
 from concurrent.futures import ThreadPoolExecutor
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
-
-import huggingface_hub
-from huggingface_hub import errors
 
 from tokenloom_common.failures import StartupError
 from tokenloom_common.file_hashes import file_hash, stamp
 from tokenloom_common.gguf_file import GgufFile, read_gguf
+from tokenloom_common.gguf_names import file_for_quantization, gguf_parts, how_to_choose, is_gguf
+from tokenloom_common.hub import HubCommit
 
 _Json = TypeVar("_Json", dict[str, Any], list[Any])
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def gguf_parts(filename: str) -> list[str]:
-    """The names of all parts of a split GGUF, given any one of them. A whole file is its only part."""
-    if not (match := _SPLIT.fullmatch(filename)) or not int(match[2]):
-        return [filename]
-    stem, count, suffix = match.groups()
-    return [f"{stem}-{part:05}-of-{count}{suffix}" for part in range(1, int(count) + 1)]
+def locate(name: str, revision: str | None) -> Path | HubCommit:
+    """A name is taken for the hub's only if it can't be a path on this machine. Downloads nothing."""
+    try:
+        path, parts = Path(name).expanduser(), name.split("/")
+        # `models/llama/typo.gguf` has the form of `org/repo/file.gguf`.
+        lost_gguf = is_gguf(name) and (len(parts) < 3 or Path(parts[0]).expanduser().exists())
+        is_local = bool(name) and (path.exists() or lost_gguf)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise StartupError(f"model {name!r} can't be opened: {error}") from error
+    if not is_local:
+        return HubCommit("/".join(parts[:2]) if is_gguf(name) else name.partition(":")[0], revision)
+    if revision:
+        raise StartupError(f"--revision is for a model on the hub, and {name!r} is on this machine")
+    return path
 
 
 class ModelFiles:
-    """Fetches each file when it is first asked for, so a frontend never downloads weights."""
+    """Fetches each file when it is first asked for, so a frontend downloads no weights but a GGUF's."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         # A GGUF file is a whole model: `find` looks at nothing beside it.
         self.gguf: GgufFile | None = None
-        self._offline = False
         # Each file that was handed out, as it was then.
         self._stamps: dict[Path, str] = {}
-        try:
-            path = Path(name).expanduser()
-            self._folder = path if name and path.is_dir() else None
-            is_file = path.is_file()
-        except (OSError, RuntimeError) as error:
-            raise StartupError(f"model {name!r} can't be opened: {error}") from error
-        if self._folder is None and path.suffix.lower() == ".gguf":
-            self.gguf = read_gguf(path)
-            for part in gguf_parts(path.name):
-                self._note(path.with_name(part))
-        elif is_file:
+        self._source = source = locate(name, revision)
+        if isinstance(source, HubCommit):
+            parts = [self.require(part) for part in self._gguf_names(source)]
+        elif source.is_dir():
+            parts = []
+        elif is_gguf(name):
+            parts = [self._note(source.with_name(part)) for part in gguf_parts(source.name)]
+        else:
             raise StartupError(f"model {name!r} is a file: name the folder with config.json, or a .gguf")
+        if parts:
+            self.gguf = read_gguf(parts[0])
 
     def find(self, filename: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
         if self.gguf:
             return None
-        path = self._folder / filename if self._folder else self._download(filename)
+        source = self._source
+        path = source.find(filename) if isinstance(source, HubCommit) else source / filename
         return self._note(path) if path and path.is_file() else None
 
     def require(self, filename: str) -> Path:
@@ -63,9 +66,16 @@ class ModelFiles:
             raise self.lacks(filename)
         return path
 
+    def confirm_absent(self, filename: str, advice: str) -> None:
+        """For a file that a model may lack, but that must not be done without if the model has it."""
+        if isinstance(hub := self._source, HubCommit) and filename in hub.unconfirmed:
+            raise StartupError(f"{self.lacks(filename)}{advice}")
+
     def lacks(self, what: str, advice: str = "") -> StartupError:
-        cause = " in the cache, and the hub is out of reach" if self._offline else advice
-        return StartupError(f"model {self.name!r} has no {what}{cause}")
+        if isinstance(hub := self._source, HubCommit):
+            choices = how_to_choose(hub.repo, hub.names())
+            advice = f" in the cache, and {hub.outage}" if hub.outage else choices or advice
+        return StartupError(f"model {self.name!r} has no {what}{advice}")
 
     def read_text(self, filename: str) -> str | None:
         """Without any byte-order mark, and with Unix line ends."""
@@ -111,29 +121,14 @@ class ModelFiles:
         self._stamps.setdefault(path, stamp(path))
         return path
 
-    def _download(self, filename: str) -> Path | None:
-        unknown = f"model {self.name!r} is neither a folder nor a model that the Hugging Face hub gives us"
-        try:
-            # The cache comes first: a restart must not wait on the hub, or pick up other weights.
-            cached = huggingface_hub.try_to_load_from_cache(self.name, filename)
-            if cached is not None:
-                return Path(cached) if isinstance(cached, str) else None
-            return Path(huggingface_hub.hf_hub_download(self.name, filename))
-        except errors.LocalEntryNotFoundError as error:
-            cause = error.__cause__
-            status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-            # Offline, a file missing from a cached model is taken to be one that the model lacks.
-            known = isinstance(huggingface_hub.try_to_load_from_cache(self.name, "config.json"), str)
-            if status == HTTPStatus.NOT_FOUND or (status is None and known):
-                self._offline = status is None
-                return None
-            raise StartupError(f"{unknown}: it isn't cached, and the hub refused or didn't reply") from error
-        except errors.GatedRepoError as error:
-            raise StartupError(f"model {self.name!r} is gated: accept its terms and set HF_TOKEN") from error
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise StartupError(unknown) from error
-        except OSError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise StartupError(f"can't download {filename} of model {self.name!r}: {reason}") from error
+    def _gguf_names(self, hub: HubCommit) -> list[str]:
+        """What `org/repo/file.gguf` or `org/repo:Q4_K_M` stands for."""
+        choice = self.name.removeprefix(hub.repo)
+        if not choice:
+            return []
+        filename = (
+            choice[1:] if choice[0] == "/" else file_for_quantization(hub.repo, hub.names(), choice[1:])
+        )
+        if filename is None:
+            raise self.lacks(f"GGUF file of {choice[1:]!r}")
+        return gguf_parts(filename)

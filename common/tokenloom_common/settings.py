@@ -22,7 +22,10 @@ _operation = flag_group("Limits and monitoring")
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceSettings:
-    model: str = _model(MISSING, "A Hugging Face model's name, a folder or a .gguf file.")
+    model: str = _model(
+        MISSING, "A folder, a .gguf file, or on the hub ORG/REPO, ORG/REPO:Q4_K_M or ORG/REPO/FILE.gguf."
+    )
+    revision: str | None = _model(None, "The hub model's branch, tag or commit. Default: main.")
     random_weights: bool = _model(False, "For benchmarks: make up the weights and the tokenizer.")
     log_level: Literal["debug", "info", "warning", "error"] = _operation("info", "The least to log.")
     log_format: Literal["text", "json"] = _operation("text", "How log lines are written.")

@@ -6,6 +6,7 @@ import structlog
 import torch
 
 from tokenloom_common.failures import StartupError
+from tokenloom_common.logs import progress_lines
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.loading import ModelSource, load_model
@@ -31,7 +32,8 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
             adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model)
         draft = _load_draft(settings, kernels, model)
         runner = ModelRunner(model, choose_limits(settings, model, draft), adapters)
-        warm_up(runner)
+        with progress_lines("warming up"):
+            warm_up(runner)
         if draft is not None:
             limits = limits_for(draft, runner.limits.pages, runner.limits.rows, spare_states=0)
             runner.draft = ModelRunner(draft, limits)
@@ -66,7 +68,8 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
     on_cuda = uses_cuda(settings)
     dtype = torch.float32
     if on_cuda:
-        dtype = torch.float16 if ModelSource(settings.model).dtype == torch.float16 else torch.bfloat16
+        source = ModelSource(settings.model, settings.revision)
+        dtype = torch.float16 if source.dtype == torch.float16 else torch.bfloat16
 
     if settings.kernels == "reference":
         if settings.reproducible:
@@ -80,13 +83,14 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
         return CudaKernels(dtype, settings.reproducible)
     from tokenloom_kernels.cpu import CpuKernels
 
-    return CpuKernels(settings.threads)
+    with progress_lines("compiling kernels"):
+        return CpuKernels(settings.threads)
 
 
 def _load_draft(settings: ExecutorSettings, kernels: Kernels, model: Model) -> Model | None:
     if settings.speculate in (None, "ngram"):
         return None
-    draft = load_checked(replace(settings, model=str(settings.speculate)), kernels)
+    draft = load_checked(replace(settings, model=str(settings.speculate), revision=None), kernels)
     ours, theirs = model.embedding.vocab_size, draft.embedding.vocab_size
     # Models with one tokenizer may still pad their output layers differently.
     if abs(theirs - ours) > ours // 100:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from tokenloom_common.failures import StartupError
+from tokenloom_common.logs import PROGRESS_SECONDS
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.specs import CacheLayout
@@ -32,7 +33,6 @@ from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-_SECONDS_BETWEEN_LINES = 5
 
 
 class _TopLevel(ModelConfig):
@@ -44,8 +44,8 @@ class _TopLevel(ModelConfig):
 class ModelSource:
     """A model's files and its parsed config. Reads no weights."""
 
-    def __init__(self, name: str) -> None:
-        self.files = files = ModelFiles(name)
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.files = files = ModelFiles(name, revision)
         self.path = files.gguf.path if files.gguf else files.require("config.json")
         with reading(self.path):
             values = files.read_json("config.json") or {}
@@ -68,7 +68,7 @@ class ModelSource:
 
 
 def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:
-    source, scope = ModelSource(settings.model), Scope(kernels, shard or Shard())
+    source, scope = ModelSource(settings.model, settings.revision), Scope(kernels, shard or Shard())
     with reading(source.path):
         model = source.family(scope, source.config)
         length = min(source.config.context_length, settings.context_length or 1 << 32)
@@ -110,6 +110,6 @@ def _load_layers(scope: Scope, loader: WeightLoader) -> None:
         for layer, size in zip(scope.layers, sizes, strict=True):
             layer.load(loader)
             bar.advance(task, size)
-            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            if bar.disable and time.monotonic() - last_line > PROGRESS_SECONDS:
                 last_line = time.monotonic()
                 structlog.get_logger().info("loading weights", percent=int(bar.tasks[0].percentage))

@@ -84,7 +84,9 @@ class Catalog:
         plain = dataclasses.replace(settings, tokenizer=None, chat_template=None, tool_format="auto")
         self._models: dict[str, ServedModel] = {}
         for name, targets in targets_by_model(settings).items():
-            own = settings if name == settings.model else dataclasses.replace(plain, model=name)
+            own = (
+                settings if name == settings.model else dataclasses.replace(plain, model=name, revision=None)
+            )
             self._models[name] = ServedModel(own, targets, on_change)
 
     def __iter__(self) -> Iterator[ServedModel]:

@@ -20,7 +20,7 @@ from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocab
 def load_text(settings: FrontendSettings) -> TextModel:
     """Blocks while files download and load. Raises StartupError."""
     with _naming(f"the tokenizer of {settings.tokenizer or settings.model!r}"):
-        files = ModelFiles(settings.model)
+        files = ModelFiles(settings.model, settings.revision)
         vocabulary = _vocabulary(settings, files)
         digest = files.config_digest()
     with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
@@ -30,6 +30,8 @@ def load_text(settings: FrontendSettings) -> TextModel:
                 raise ValueError("the file must hold the Jinja template itself, not JSON")
             source = path.read_text(encoding="utf-8-sig")
             vocabulary = dataclasses.replace(vocabulary, templates={"default": source})
+        elif not vocabulary.templates:
+            files.confirm_absent("chat_template.jinja", "; if it has none, give its folder as --model")
         chats = ChatRenderer(vocabulary, settings.tool_format)
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
