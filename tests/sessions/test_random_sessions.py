@@ -107,7 +107,7 @@ class World:
                 places = [order.index(request.id) for request, _, _ in client.sent if request.queue == queue]
                 assert places == sorted(places)
         pool = self.rig.cache
-        assert pool.total - pool.available == pool.pinned <= self.rig.shared.pages.quota
+        assert pool.total - pool.available == pool.pinned <= self.rig.shared.max_pages
         assert not self.rig.runner.stray_reads
 
     def finish(self):

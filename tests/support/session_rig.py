@@ -151,13 +151,13 @@ class SessionRunner(ToyRunner):
 
 
 class RigSession:
-    def __init__(self, rig, tenant):
+    def __init__(self, rig, tenant, **limits):
         self.rig, self.id, self.last_id = rig, rig.new_id(), 0
         # In the order in which they came.
         self.responses = {}
         self.ending = None
         rig.sessions[self.id] = self
-        rig.send(new_sessions=[{"id": self.id, "name": f"s{self.id}", "tenant": {"name": tenant}}])
+        rig.send(new_sessions=[{"id": self.id, "name": f"s{self.id}", "tenant": {"name": tenant, **limits}}])
 
     def send(self, **fields):
         """Returns the request's id."""
@@ -209,8 +209,8 @@ class SessionRig(Rig):
         while not self.engine._inbox.empty():
             super().settle()
 
-    def open(self, tenant=""):
-        return RigSession(self, tenant)
+    def open(self, tenant="", **limits):
+        return RigSession(self, tenant, **limits)
 
     def assert_at_rest(self):
         super().assert_at_rest()

@@ -19,6 +19,7 @@ from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.jobs.scoring import ScoreWork
 from tokenloom_executor.link import FrontendLink
+from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record, has_penalties, pack_bias
 from tokenloom_executor.sessions.registry import SessionRegistry
 from tokenloom_executor.sessions.session import ServedSession
@@ -65,7 +66,11 @@ class Intake:
             link.work[embedding.id] = embed
             self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
         for new in message.new_sessions:
-            state = SessionState(self.sessions.shared, new.name, new.tenant.name, link.token_range)
+            tenant, shared = new.tenant, self.sessions.shared
+            shared.pages_of(tenant.name).limit = (
+                tenant.session_pages if tenant.HasField("session_pages") else None
+            )
+            state = SessionState(shared, new.name, tenant.name, tenant.weight or 1.0, link.token_range)
             link.work[new.id] = ServedSession(new.id, state, link.results, self.sessions)
         for entry in message.session_requests:
             if isinstance(work := link.work.get(entry.session_id), ServedSession):
@@ -84,7 +89,8 @@ class Intake:
 
     def _new_request(self, link: FrontendLink, work: WorkMessage, span: str) -> Request:
         scheduler, stats = self._engine.scheduler, self._engine.stats
-        request = Request(scheduler, stats, link.results, link.token_range, work.request_id, work.priority)
+        flow = Flow(work.tenant.name, work.tenant.weight or 1.0, work.priority)
+        request = Request(scheduler, stats, link.results, link.token_range, work.request_id, flow)
         request.cleanups.append(partial(_trace, request, work.traceparent, span))
         return request
 

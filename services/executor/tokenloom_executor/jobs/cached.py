@@ -24,7 +24,7 @@ class CachedJob(Job[Progress]):
     def __init__(
         self, request: Request, work_id: int, tokens: "array[int]", prompt_length: int, next_output: int
     ) -> None:
-        super().__init__(request.priority)
+        super().__init__(request.flow)
         request.jobs[self] = self.id = work_id
         self.request = request
         self.cache = SequenceCache(request.scheduler.cache)
@@ -57,7 +57,12 @@ class CachedJob(Job[Progress]):
             # The first job hashes the prompt, and the others' forks then have the result.
             keys.end(self.tokens, self.prompt_length)
         self.cache = SequenceCache(self.request.scheduler.cache, keys.fork(), self.level)
-        self.request.scheduler.add(self)
+        if self.cache.could_fit(tokens := max(self.length, self.flow.promised_tokens)):
+            self.request.scheduler.add(self)
+        else:
+            pool = self.request.scheduler.cache
+            message = f"no room for {tokens} tokens: sessions hold {pool.pinned} of the {pool.total} KV pages"
+            self.fail(RequestError("OUT_OF_PAGES", message))
 
     @property
     def paused(self) -> bool:
@@ -68,8 +73,12 @@ class CachedJob(Job[Progress]):
         return self.cache.capacity <= self.planned < self.allowed_length - 1 and not self.cache.can_grow
 
     @property
-    def evictable(self) -> bool:
-        return bool(self.cache.size)
+    def blocks(self) -> int:
+        return self.cache.size
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
 
     def admit(self, headroom: int) -> Admission:
         if self.paused:

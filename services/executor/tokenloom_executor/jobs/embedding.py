@@ -15,6 +15,7 @@ from tokenloom_executor.scheduling.step import Step
 class EmbedWork(Multipart[inference_pb2.EmbedResponse]):
     def __init__(self, request: Request, work_id: int, inputs: Parts, by_mean: bool, normalize: bool) -> None:
         self._inputs, self.by_mean, self.normalize = inputs, by_mean, normalize
+        request.flow.promised_tokens = max(len(each.ids) for each in inputs)
         super().__init__(request, work_id, len(inputs), inference_pb2.EmbedResponse())
 
     def new_part(self, index: int) -> CachedJob:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.manager import Admission
 from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.jobs.cached import CachedJob, Progress
 from tokenloom_executor.jobs.request import Request, token_array
@@ -47,6 +48,9 @@ class GenerationJob(CachedJob):
             self.prompt_length + params.max_tokens, request.scheduler.limits.context_length
         )
         self.allowed_length = 0
+        # One that only the context limits can't be promised all of it, or no session could hold a page.
+        if self._max_length < request.scheduler.limits.context_length:
+            self.flow.promised_tokens = self._max_length - 1
 
     def grant(self, credit: int) -> None:
         self.allowed_length = max(self.allowed_length, min(self.prompt_length + credit, self._max_length))
@@ -60,6 +64,13 @@ class GenerationJob(CachedJob):
         self._finish_if_over()
         if not self.done:
             super().start()
+
+    def admit(self, headroom: int) -> Admission:
+        if self.cache.could_fit(len(self.tokens)):
+            return super().admit(headroom)
+        # It has filled every page that sessions leave.
+        self._finish(inference_pb2.FINISH_REASON_CONTEXT_FULL)
+        return Admission.NOT_YET
 
     @property
     def prefilling(self) -> bool:

@@ -32,7 +32,8 @@ class Multipart(ABC, Generic[Response]):
 
     def start(self) -> None:
         for part in self._open:
-            part.start()
+            if not part.done:
+                part.start()
 
     def finish(self, part: CachedJob) -> None:
         del self._open[part]

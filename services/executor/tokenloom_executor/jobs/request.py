@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import structlog
 
-from tokenloom.v1 import common_pb2
 from tokenloom_common.failures import RequestError
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.jobs.results import Results
+from tokenloom_executor.scheduling.job import AnyJob, Flow
 from tokenloom_executor.scheduling.sampling import TokenRange
-from tokenloom_executor.scheduling.scheduler import AnyJob, Scheduler
+from tokenloom_executor.scheduling.scheduler import Scheduler
 from tokenloom_executor.stats import Stats
 
 log = structlog.get_logger()
@@ -27,7 +27,7 @@ class Request:
     results: Results
     token_range: TokenRange
     id: str
-    priority: common_pb2.Priority
+    flow: Flow
     # Those that have not closed, with the id that each reports under.
     jobs: dict[AnyJob, int] = field(default_factory=dict)
     # These two are set once any adapter has loaded, before the jobs start.

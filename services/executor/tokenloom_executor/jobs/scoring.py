@@ -20,6 +20,7 @@ _GREEDY = common_pb2.Sampling(temperature=0)
 class ScoreWork(Multipart[inference_pb2.ScoreResponse]):
     def __init__(self, request: Request, work_id: int, prompt: "array[int]", parts: Parts, top: int) -> None:
         self.prompt, self._continuations, self.top = prompt, parts, top
+        request.flow.promised_tokens = len(prompt) + max(len(part.ids) for part in parts) - 1
         response = inference_pb2.ScoreResponse(usage={"prompt_tokens": len(prompt)})
         super().__init__(request, work_id, len(parts), response)
 

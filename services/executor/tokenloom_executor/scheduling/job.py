@@ -1,7 +1,8 @@
 """What the scheduler needs from anything that puts work into steps."""
 
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from tokenloom.v1 import common_pb2
 from tokenloom_common.failures import RequestError
@@ -15,14 +16,33 @@ _LEVELS = {common_pb2.PRIORITY_LOW: -1, common_pb2.PRIORITY_HIGH: 1}
 Part = TypeVar("Part")
 
 
+@dataclass(eq=False)
+class Flow:
+    """The jobs of one call. They get one share of the executor between them, however many they are."""
+
+    tenant: str
+    weight: float
+    priority: common_pb2.Priority
+    # The longest sequence that it is sure of room for.
+    promised_tokens: int = 0
+    # The prefill queue sets these: its jobs there, its place in line, and how much of its turn it has used.
+    waiting: list["AnyJob"] = field(default_factory=list)
+    prefilling: list["AnyJob"] = field(default_factory=list)
+    rank: tuple[int, int] = (0, 0)
+    turn: int = 0
+
+    def __post_init__(self) -> None:
+        self.level = _LEVELS.get(self.priority, 0)
+
+
 class Job(ABC, Generic[Part]):
     """Every method runs on the engine's thread. A job ends by calling `Scheduler.remove`."""
 
     # Whether its draws depend on the step before, so that `finish_draws` must be called.
     finishes_draws = False
 
-    def __init__(self, priority: common_pb2.Priority) -> None:
-        self.level = _LEVELS.get(priority, 0)
+    def __init__(self, flow: Flow) -> None:
+        self.flow, self.level = flow, flow.level
         # The scheduler sets these: its place in line, the last step that it was in, and whether it has ended.
         self.rank = (0, 0)
         self.last_step = -1
@@ -49,9 +69,14 @@ class Job(ABC, Generic[Part]):
         return False
 
     @property
-    def evictable(self) -> bool:
-        """Whether `evict` would give pages back."""
-        return False
+    def blocks(self) -> int:
+        """How many it holds that `evict` would let go of."""
+        return 0
+
+    @property
+    def length(self) -> int:
+        """How many tokens it needs room for, to be admitted now."""
+        return 0
 
     def admit(self, headroom: int) -> Admission:
         """Takes the pages that it needs to start, if `headroom` more would still be available."""
@@ -82,6 +107,9 @@ class Job(ABC, Generic[Part]):
     @abstractmethod
     def close(self) -> None:
         """Frees what it holds. Called once, when it is done and no step in flight touches its pages."""
+
+
+AnyJob = Job[Any]
 
 
 def not_finite() -> RequestError:

@@ -1,23 +1,22 @@
 """Packs jobs' passes into steps, under one token budget."""
 
-import bisect
 import itertools
 from collections import deque
-from operator import attrgetter
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 from tokenloom_executor.cache.manager import Admission, CacheManager
-from tokenloom_executor.scheduling.job import Job
+from tokenloom_executor.scheduling.job import AnyJob, Flow
+from tokenloom_executor.scheduling.pages import Holdings
 from tokenloom_executor.scheduling.plan import Limits, StepOutput
+from tokenloom_executor.scheduling.rows import AGEING_STEPS, PrefillQueue, VirtualClock, decode_order
 from tokenloom_executor.scheduling.step import Step
 
-# Waiting this many steps is worth one level of priority.
-AGEING_STEPS = 200
 # The share of the budget that prefill may take in a step that also decodes.
 PREFILL_SHARES = {"latency": 1 / 16, "balanced": 1 / 4, "throughput": 1.0}
-
-_rank = attrgetter("rank")
-AnyJob = Job[Any]
+# Steps are kept short for this many after two tenants met, so that neither waits long for the other's.
+SHARED_STEPS = 1000
+# Fewer rows than this would leave a short step bound by reading the weights.
+SHORT_STEP_ROWS = 64
 
 
 class ScheduledStep(Step):
@@ -35,18 +34,25 @@ class Scheduler:
         self.budget = limits.rows
         self.preemptions = 0
         self.in_flight: deque[ScheduledStep] = deque()
-        # A job is in one of these. Waiting jobs hold no pages, and the two lists are in order of rank.
-        self.waiting: list[AnyJob] = []
-        self.prefilling: list[AnyJob] = []
+        self._queue = PrefillQueue(max(2048, 4 * limits.rows), self._new_rank)
+        # A job is in one of these. Waiting jobs hold no pages.
+        self.waiting, self.prefilling = self._queue.waiting, self._queue.prefilling
         self.decoding: dict[AnyJob, None] = {}
+        self._decode_clock = VirtualClock()
         self._prefill_share = PREFILL_SHARES[policy]
         self._next_step = 0
         self._serials = itertools.count()
         self._crowded = False
         self._leaving: list[AnyJob] = []
-        # From the last plan: running jobs that lacked a page, and the waiting job that lacked its pages.
+        self._last_tenant: str | None = None
+        self._shared_until = 0
+        # Whether the last step was long enough that a newcomer should have the next one to itself.
+        self._busy = False
+        # The running jobs that lacked a page in the last plan.
         self._starved: list[AnyJob] = []
+        # The waiting job with the best claim to the next pages, and whether the last plan found too few.
         self._blocked: AnyJob | None = None
+        self._short = False
 
     @property
     def running(self) -> list[AnyJob]:
@@ -71,6 +77,13 @@ class Scheduler:
             return max(0, step.rows_left - self.budget // 8), max(0, step.draws_left - self.limits.draws // 8)
         return step.rows_left, step.draws_left
 
+    def promised_pages(self) -> int:
+        """How many sessions must leave, or a job that was accepted could never finish."""
+        jobs = itertools.chain(self.decoding, self.prefilling, self.waiting)
+        longest = max((max(job.length, job.flow.promised_tokens) for job in jobs), default=0)
+        layout = self.limits.layout
+        return -(-layout.blocks_needed(longest) // layout.groups) if longest else 0
+
     def set_budget(self, rows: int) -> None:
         self.budget = min(max(1, rows), self.limits.rows)
 
@@ -78,11 +91,13 @@ class Scheduler:
         """`admitted` is for a job that brings its own pages. With `had_turn`, running jobs go before it."""
         if had_turn:
             job.last_step = self._next_step - 1
-        job.rank = (self._next_step - job.level * AGEING_STEPS, next(self._serials))
+        if self._last_tenant not in (None, job.flow.tenant):
+            self._shared_until = self._next_step + SHARED_STEPS
+        self._last_tenant, job.rank = job.flow.tenant, self._new_rank(job.level)
         if admitted and not job.prefilling:
             self.decoding[job] = None
         else:
-            bisect.insort(self.prefilling if admitted else self.waiting, job, key=_rank)
+            self._queue.add(job, admitted)
 
     def remove(self, job: AnyJob) -> None:
         """Ends a job, which need not have been added. Harmless to repeat."""
@@ -90,9 +105,17 @@ class Scheduler:
             return
         job.done = True
         self._unlist(job)
+        if job is self._blocked:
+            self._blocked = None
         self._leaving.append(job)
         if not self.in_flight:
             self._close_leavers()
+
+    def requeue(self, job: AnyJob) -> None:
+        """Takes a running job's pages. It waits to be admitted again."""
+        self._unlist(job)
+        job.evict()
+        self._queue.add(job, admitted=False)
 
     def plan(self) -> ScheduledStep | None:
         """The next step, which is in flight until `retire` or `abandon`. None if nothing can run now."""
@@ -127,97 +150,126 @@ class Scheduler:
         self.in_flight.clear()
         self._close_leavers()
 
+    def _new_rank(self, level: int) -> tuple[int, int]:
+        return self._next_step - level * AGEING_STEPS, next(self._serials)
+
     def _pack(self) -> ScheduledStep:
         step = ScheduledStep(self._next_step, self.limits, self.budget)
-        self._starved, self._blocked = [], None
-        decoding = list(self.decoding)
+        self._starved, self._short = [], False
+        shared, short_step = (
+            self._next_step < self._shared_until,
+            max(SHORT_STEP_ROWS, self.prefill_rows // 2),
+        )
+        if shared and self._busy and self.waiting:
+            running = {job.flow.tenant for job in self.running}
+            self._plan_prefill(step, self.prefill_rows, self._queue.flows.keys() - running)
+            if step.parts:
+                self._busy = False
+                return step
+
         room = min(step.rows_left, step.draws_left)
+        most = short_step if shared else len(self.decoding)
         # Decoding goes first, but leaves an eighth of the step for new work.
-        share = max(1, room * 7 // 8) if self.waiting or self.prefilling else room
-        if len(decoding) > share or self._crowded:
-            decoding = [job for job in decoding if not job.paused]
-            decoding.sort(key=lambda job: job.last_step - job.level * AGEING_STEPS)
-        self._plan_each(step, decoding[:share])
-
-        allowance = self.prefill_rows if step.parts else step.rows_left
-        withheld = max(0, step.rows_left - allowance)
-        step.rows_left -= withheld
-        self._plan_prefill(step)
-        step.rows_left += withheld
-
-        self._plan_each(step, decoding[share:])
-        self._crowded = step.crowded
+        share = min(most, max(1, room * 7 // 8) if self.waiting or self.prefilling else room)
+        decoding: Iterator[AnyJob] = iter(list(self.decoding))
+        if len(self.decoding) > share or self._crowded:
+            decoding = decode_order([job for job in decoding if not job.paused], self._decode_clock)
+        self._plan_each(step, itertools.islice(decoding, share))
+        if self._queue.flows:
+            self._plan_prefill(
+                step, self.prefill_rows if step.parts or shared else self.budget, self._queue.flows
+            )
+        self._plan_each(step, itertools.islice(decoding, most - share))
+        self._crowded, self._busy = step.crowded, len(step.plan.tokens) >= short_step
         return step
 
-    def _plan_each(self, step: ScheduledStep, jobs: list[AnyJob]) -> None:
-        for job in jobs:
-            if not (step.rows_left and step.draws_left):
-                return
+    def _plan_each(self, step: ScheduledStep, jobs: Iterable[AnyJob]) -> None:
+        for job in jobs if step.rows_left and step.draws_left else ():
             if job.done:
                 continue
             if (part := job.plan(step)) is not None:
                 step.parts[job] = part
+                if not (step.rows_left and step.draws_left):
+                    return
             elif job.starved:
                 self._starved.append(job)
 
-    def _plan_prefill(self, step: ScheduledStep) -> None:
-        """Goes on with admitted jobs and admits waiting ones, in one order of rank."""
-        admitted = deque(self.prefilling)
-        # Running jobs need the next free pages more than new ones do.
-        place = len(self.waiting) if self._starved else 0
-        while step.rows_left and step.draws_left:
-            head = self.waiting[place] if place < len(self.waiting) else None
-            if admitted and (head is None or admitted[0].rank < head.rank):
-                job = admitted.popleft()
-            elif head is None:
-                return
-            elif (admission := self._admit(head)) is Admission.ADMITTED:
-                job = self.waiting.pop(place)
-                bisect.insort(self.prefilling, job, key=_rank)
-            else:
-                place = place + 1 if admission is Admission.NOT_YET else len(self.waiting)
-                continue
+    def _plan_prefill(self, step: ScheduledStep, rows: int, tenants: Iterable[str]) -> None:
+        """Goes on with admitted jobs and admits waiting ones, for up to this many rows."""
+        withheld = max(0, step.rows_left - rows)
+        holdings: Holdings | None = None
+        step.rows_left -= withheld
+
+        def may_start(flow: Flow) -> bool:
+            """Only one that holds less may overtake a blocked job, or a large job would never get in."""
+            nonlocal holdings
+            if self._blocked is None:
+                return True
+            if flow is self._blocked.flow:
+                return not self._short
+            holdings = holdings or self._holdings()
+            return holdings.claim(flow) < holdings.claim(self._blocked.flow)
+
+        for job in self._queue.in_order(tenants, may_start) if step.rows_left and step.draws_left else ():
+            if job in self.waiting:
+                if not self._admit(job):
+                    continue
+                if holdings:
+                    holdings.add(job)
+            rows, draws = step.rows_left, step.draws_left
             self._plan_each(step, [job])
             if not (job.done or job.prefilling):
-                self._unlist(job)
+                self._queue.discard(job)
                 self.decoding[job] = None
+            if job in step.parts:
+                self._queue.charge(job.flow, max(rows - step.rows_left, draws - step.draws_left))
+            if not (step.rows_left and step.draws_left):
+                break
+        step.rows_left += withheld
 
-    def _admit(self, job: AnyJob) -> Admission:
+    def _admit(self, job: AnyJob) -> bool:
         # Headroom for decoding to grow into, or a job might be preempted as soon as it was admitted.
-        admission = job.admit(headroom=min(len(self.decoding) // 4, self.cache.total // 32))
+        headroom = min(len(self.decoding) // 4, self.cache.total // 32)
+        # Running jobs need the next free pages more than new ones do.
+        admission = job.admit(self.cache.total if self._starved else headroom)
+        if admission is Admission.ADMITTED:
+            self._queue.admit(job)
         if admission is Admission.NEEDS_PAGES:
-            self._blocked = job
-        return admission
+            self._blocked, self._short = job, True
+        elif job is self._blocked:
+            self._blocked = None
+        return admission is Admission.ADMITTED
+
+    def _victim_of_blocked(self) -> AnyJob | None:
+        return self._holdings().victim(self._blocked) if self._short and self._blocked else None
 
     def _victim(self) -> AnyJob | None:
         """The job to take pages from, if one that lacked pages in the last plan has the better claim."""
-        starved = any(not job.done and job.starved for job in self._starved)
-        blocked = self._blocked if self._blocked and not self._blocked.done else None
-        if not (starved or blocked):
-            return None
-        victims = [
-            job
-            for job in self.running
-            if starved or job.paused or (blocked and job.level < blocked.level and job.rank > blocked.rank)
-        ]
-        return max((job for job in victims if job.evictable), key=lambda j: (j.paused, j.rank), default=None)
+        if any(not job.done and job.starved for job in self._starved):
+            return self._holdings().victim(None)
+        return self._victim_of_blocked()
 
     def _preempt(self) -> bool:
-        victim = self._victim()
-        if victim is None:
-            return False
-        self._unlist(victim)
-        victim.evict()
-        bisect.insort(self.waiting, victim, key=_rank)
-        self.preemptions += 1
-        return True
+        before = self.preemptions
+        # All at once, or running jobs would grow into each page as it was freed.
+        while (victim := self._victim_of_blocked()) and self._blocked:
+            self.requeue(victim)
+            self.preemptions += 1
+            self._starved = []
+            self._admit(self._blocked)
+        if victim := self._victim():
+            self.requeue(victim)
+            self.preemptions += 1
+        return self.preemptions > before
+
+    def _holdings(self) -> Holdings:
+        return Holdings(self.running, self.limits.layout)
 
     def _unlist(self, job: AnyJob) -> None:
-        self.decoding.pop(job, None)
-        for jobs in (self.prefilling, self.waiting):
-            place = bisect.bisect_left(jobs, job.rank, key=_rank)
-            if place < len(jobs) and jobs[place] is job:
-                del jobs[place]
+        if job in self.decoding:
+            del self.decoding[job]
+        else:
+            self._queue.discard(job)
 
     def _close_leavers(self) -> None:
         oldest = self.in_flight[0].number if self.in_flight else self._next_step

@@ -1,7 +1,8 @@
 """What to say when there is work and none of it can be scheduled."""
 
 from tokenloom_common.failures import RequestError
-from tokenloom_executor.scheduling.scheduler import AnyJob, Scheduler
+from tokenloom_executor.scheduling.job import AnyJob
+from tokenloom_executor.scheduling.scheduler import Scheduler
 
 
 def stalled_jobs(scheduler: Scheduler) -> list[AnyJob]:

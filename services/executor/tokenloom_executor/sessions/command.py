@@ -69,7 +69,7 @@ class CommandJob(Job[OnRetire]):
     """The part of a request that needs steps. It runs in later steps than the one before it on its queue."""
 
     def __init__(self, command: Command) -> None:
-        super().__init__(command.message.priority)
+        super().__init__(command.session.flow(command.message.priority))
         self.command = command
         self.scheduler = command.session.shared.scheduler
         self.previous: CommandJob | None = None

@@ -102,6 +102,10 @@ class _PassJob(CommandJob):
         row, output = self._planned
         return max(len(self._rows.tokens) - row, len(self._outputs) - output) > max(1, self._small_rows)
 
+    @property
+    def length(self) -> int:
+        return len(self._rows.tokens) if self._tables is self._scratch else 0
+
     def admit(self, headroom: int) -> Admission:
         cache, count = self.scheduler.cache, pages_for(len(self._rows.tokens))
         if count > cache.total - cache.pinned:

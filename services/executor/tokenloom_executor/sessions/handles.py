@@ -13,6 +13,8 @@ def start(command: Command) -> None:
     session, request, info = command.session, command.message.start, command.response.session
     info.CopyFrom(session.shared.describe())
     info.id = session.name
+    if (limit := session.pages.pool.limit) is not None:
+        info.max_pages = min(info.max_pages, limit)
     if request.near_snapshot:
         found = session.shared.snapshots.find(session.tenant, request.near_snapshot, "start.near_snapshot")
         info.snapshot.CopyFrom(found.description)
