@@ -92,14 +92,18 @@ class Tenant(_message.Message):
     def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., session_pages: _Optional[int] = ...) -> None: ...
 
 class Reasoning(_message.Message):
-    __slots__ = ("start_ids", "end_ids", "open")
+    __slots__ = ("start_ids", "end_ids", "open", "marker_ids", "max_tokens")
     START_IDS_FIELD_NUMBER: _ClassVar[int]
     END_IDS_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
+    MARKER_IDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     start_ids: _containers.RepeatedScalarFieldContainer[int]
     end_ids: _containers.RepeatedScalarFieldContainer[int]
     open: bool
-    def __init__(self, start_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ..., open: bool = ...) -> None: ...
+    marker_ids: _containers.RepeatedScalarFieldContainer[int]
+    max_tokens: int
+    def __init__(self, start_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ..., open: bool = ..., marker_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("id", "request_id", "prompt", "continuations", "top_logprobs", "adapter", "priority", "cache_scope", "traceparent", "tenant")

@@ -143,7 +143,7 @@ def test_a_text_far_too_long_is_refused_unread(tiny_text, source):
 
 
 def test_a_text_that_would_take_gigabytes_is_refused(tiny_text):
-    assert "8000000" in tm.refusal("BAD_FIELD", tiny_text.encode_plain, "a" * 8_000_001, "prompt")
+    assert "2000000" in tm.refusal("BAD_FIELD", tiny_text.encode_plain, "a" * 2_000_001, "prompt")
 
 
 def test_a_prompt_must_have_a_kind(tiny_text):

@@ -50,6 +50,8 @@ class Sample(Output):
         super().__init__(row, result)
         field = "forward.outputs.sample"
         check_sampling(request, vocab_size, field)
+        if request.model_defaults:
+            raise bad_field(f"{field}.model_defaults", "is for Generate: a pass gives its own settings")
         for name, neutral in _PENALTIES.items():
             if getattr(request, name) not in neutral:
                 raise bad_field(f"{field}.{name}", "needs a history, which a pass lacks: use logit_bias")

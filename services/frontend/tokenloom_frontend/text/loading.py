@@ -12,6 +12,7 @@ from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.text.chat.renderer import ChatRenderer
 from tokenloom_frontend.text.model import TextModel
+from tokenloom_frontend.text.sampling_defaults import recommended_sampling
 from tokenloom_frontend.text.vocabulary import folder, gguf, tiktoken_ranks
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
 from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocabulary
@@ -22,7 +23,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
     with _naming(f"the tokenizer of {settings.tokenizer or settings.model!r}"):
         files = ModelFiles(settings.model, settings.revision)
         vocabulary = _vocabulary(settings, files)
-        digest = files.config_digest()
+        digest, recommended = files.config_digest(), recommended_sampling(files)
     with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
         if settings.chat_template:
             path = Path(settings.chat_template).expanduser()
@@ -35,7 +36,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
         chats = ChatRenderer(vocabulary, settings.tool_format)
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
-    return TextModel(vocabulary, chats, digest)
+    return TextModel(vocabulary, chats, digest, recommended)
 
 
 def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:

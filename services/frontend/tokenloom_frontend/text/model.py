@@ -1,17 +1,20 @@
 """All that the rest of the frontend needs to know about text. Bad input raises RequestError."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tokenloom.v1 import inference_pb2
+from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import bad_field
 from tokenloom_common.reasoning import Phase
 from tokenloom_frontend.text import grammar
+from tokenloom_frontend.text.chat.effort import EFFORTS
+from tokenloom_frontend.text.chat.messages import text_of
 from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
 from tokenloom_frontend.text.output.fit import FitCompiler
 from tokenloom_frontend.text.output.pieces import OutputPieces, decode
 from tokenloom_frontend.text.output.stop_strings import check_stop_strings
+from tokenloom_frontend.text.sampling_defaults import with_defaults
 from tokenloom_frontend.text.task import TextTask
 from tokenloom_frontend.text.tool_formats import THINK_CLOSING, THINK_OPENING
 from tokenloom_frontend.text.vocabulary.spellings import unescape
@@ -30,7 +33,13 @@ class Encoded(NamedTuple):
 class TextModel:
     """Thread-safe. Methods whose work grows with their input belong on a worker thread."""
 
-    def __init__(self, vocabulary: Vocabulary, chats: ChatRenderer, config_digest: bytes) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chats: ChatRenderer,
+        config_digest: bytes,
+        recommended: common_pb2.Sampling,
+    ) -> None:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._chats = chats
         self._output = OutputPieces(tokenizer)
@@ -41,9 +50,26 @@ class TextModel:
         self.special_ids = sorted(set(tokenizer.spellings.ids.values()))
         # The first is the one that ends a turn.
         self.eos_ids = [each for each in dict.fromkeys(vocabulary.eos_ids) if each < len(self.pieces)]
+        # What the tokenizer puts after every text.
+        self.trailing_ids = list(tokenizer.trailing_ids)
         self.config_digest = config_digest
         self._reasons = chats.mentions_thinking or THINK_CLOSING.encode() in self.pieces
         self._tag_ids = [self._ids_of_tag(tag) for tag in (THINK_OPENING, THINK_CLOSING)]
+        self._recommended = recommended
+        self._efforts = {effort: chats.effort_arguments(effort) for effort in EFFORTS}
+        # What the text side adds to the executor's.
+        self.capabilities = [inference_pb2.CAPABILITY_NATIVE_TOOLS] * chats.takes_tools
+        self.capabilities += [inference_pb2.CAPABILITY_REASONING] * self._reasons
+
+    def sampling(self, asked: common_pb2.Sampling) -> common_pb2.Sampling:
+        """With `model_defaults` resolved."""
+        return with_defaults(asked, self._recommended)
+
+    def effort_arguments(self, effort: str, field: str = "reasoning_effort") -> dict[str, Any]:
+        """The template arguments for one of OpenAI's levels. Empty if the template has none. Quick."""
+        if effort not in self._efforts:
+            raise bad_field(field, f"must be one of {', '.join(EFFORTS)}")
+        return dict(self._efforts[effort])
 
     def encode(self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None = None) -> Encoded:
         """Ids pass through unchecked. Text that can't fit `token_limit` may get CONTEXT_OVERFLOW unread."""
@@ -121,7 +147,7 @@ class TextModel:
         tail = decode(self.pieces, ids[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(THINK_OPENING):
             return Phase.THINKING
-        if asked.continue_last_message and (begun := asked.messages[-1].content.lstrip()):
+        if asked.continue_last_message and (begun := text_of(asked.messages[-1]).lstrip()):
             still_open = begun.startswith(THINK_OPENING) and THINK_CLOSING not in begun
             return Phase.THINKING if still_open else Phase.ANSWER
         if tail.endswith(THINK_CLOSING):

@@ -30,6 +30,8 @@ class TextTask:
     # Set if there is a constraint beside the stop strings.
     fit: Fit | None
     min_tokens: int
+    # Ids that end a chat's turn in its template, beside the model's end-of-sequence ids.
+    turn_end_ids: frozenset[int] = frozenset()
     _choices: "itertools.count[int]" = field(default_factory=itertools.count)
 
     def __post_init__(self) -> None:

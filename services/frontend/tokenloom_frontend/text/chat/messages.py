@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tokenloom.v1 import inference_pb2
-from tokenloom_common.failures import bad_field
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.json_fields import object_field
 
@@ -25,6 +25,10 @@ def read_chat(chat: inference_pb2.Chat, field: str) -> tuple[list[Message], list
         if name in variables:
             raise bad_field(f"{field}.template_args_json", f"can't set {name!r}, which the chat itself sets")
     return messages, tools, variables
+
+
+def text_of(message: inference_pb2.ChatMessage) -> str:
+    return message.content or "".join(part.text for part in message.parts)
 
 
 def _read_messages(chat: inference_pb2.Chat, field: str) -> list[Message]:
@@ -68,7 +72,8 @@ def _read_message(source: inference_pb2.ChatMessage, field: str) -> Message:
     if not _ROLE.fullmatch(source.role):
         raise bad_field(f"{field}.role", f"must be one of {', '.join(USUAL_ROLES)}, or the template's own")
     role = source.role.lower() if source.role.lower() in USUAL_ROLES else source.role
-    message: Message = {"role": role, "content": source.content}
+    _check_parts(source, field)
+    message: Message = {"role": role, "content": text_of(source)}
     for name, owner in (("tool_calls", "assistant"), ("reasoning", "assistant"), ("tool_call_id", "tool")):
         if getattr(source, name) and role != owner and role in USUAL_ROLES:
             raise bad_field(f"{field}.{name}", f"belongs in a message of the role {owner}, not {role}")
@@ -80,6 +85,17 @@ def _read_message(source: inference_pb2.ChatMessage, field: str) -> Message:
         calls = enumerate(source.tool_calls)
         message["tool_calls"] = [_read_call(call, f"{field}.tool_calls[{index}]") for index, call in calls]
     return message
+
+
+def _check_parts(message: inference_pb2.ChatMessage, field: str) -> None:
+    if message.parts and message.content:
+        raise bad_field(f"{field}.parts", "can't be combined with content")
+    for index, part in enumerate(message.parts):
+        at = f"{field}.parts[{index}]"
+        if part.HasField("image"):
+            raise RequestError("UNSUPPORTED", f"{at} is an image, and the model reads only text", field=at)
+        if not part.HasField("text"):
+            raise bad_field(at, "must hold text or an image")
 
 
 def _read_call(call: inference_pb2.ToolCall, field: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text.chat import tool_fallback
+from tokenloom_frontend.text.chat.effort import effort_arguments
 from tokenloom_frontend.text.chat.messages import USUAL_ROLES, Message, read_chat
 from tokenloom_frontend.text.chat.template import Template
 from tokenloom_frontend.text.tool_formats import HERMES, choose_format
@@ -40,7 +41,7 @@ class ChatRenderer:
         self.tool_format = form or HERMES
         tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
         # A template that teaches the model a format that we can't parse isn't given the tools.
-        self._takes_tools = bool(form) and self._shows([_USER_TURN], [{"type": "function", "function": tool}])
+        self.takes_tools = bool(form) and self._shows([_USER_TURN], [{"type": "function", "function": tool}])
         self._knows_format = bool(form)
         self._shows_role = functools.lru_cache(maxsize=256)(self._probe_role)
 
@@ -54,17 +55,17 @@ class ChatRenderer:
                 problem = f"is {message['role']!r}, which the chat template has no place for"
                 raise bad_field(f"{field}.messages[{index}].role", problem)
 
-        template = self._for_tools if tools and self._takes_tools else self._plain
+        template = self._for_tools if tools and self.takes_tools else self._plain
         if not (self._knows_format and template and "tool_calls" in template.source):
             messages = tool_fallback.inline_calls(messages, self.tool_format)
-        if tools and not self._takes_tools:
+        if tools and not self.takes_tools:
             has_system = self._shows_role("system")
             messages = tool_fallback.describe_tools(messages, tools, self.tool_format, has_system)
         messages = self._escape(messages)
         if chat.continue_last_message:
             messages[-1]["content"] += f"{_PROBE} "
         extra = self._escape(variables) | {"add_generation_prompt": not chat.continue_last_message}
-        text = self._run(messages, self._escape(tools) if self._takes_tools else [], extra)
+        text = self._run(messages, self._escape(tools) if self.takes_tools else [], extra)
         if chat.continue_last_message:
             text, found, rest = text.rpartition(_PROBE)
             if not found:
@@ -72,6 +73,15 @@ class ChatRenderer:
             # A template that trims the space after the probe would have trimmed the message's own.
             text = text if rest.startswith(" ") else text.rstrip()
         return RenderedChat(text, tools, variables)
+
+    def effort_arguments(self, effort: str) -> dict[str, Any]:
+        def renders(variables: dict[str, Any]) -> bool:
+            try:
+                return bool(self._run([_USER_TURN], [], variables | {"add_generation_prompt": True}))
+            except RequestError:
+                return False
+
+        return effort_arguments(effort, self._plain.source if self._plain else "", renders)
 
     def drops_messages(self) -> bool:
         """Whether a question is missing from its own prompt. A template that raises may only want more."""

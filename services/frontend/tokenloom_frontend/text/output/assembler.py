@@ -35,10 +35,13 @@ class Assembler:
         self._partial = b""
         self._text: list[str] = []
         self._reasoning: list[str] = []
+        # Without the markers. A token that may be part of one is counted once it proves not to be.
+        self.reasoning_tokens = self._unsettled_tokens = 0
 
     def push(self, token_id: int) -> bool:
         """Takes a token that isn't an ending id. True if it completes a stop string: push no more."""
         self._early_tokens_left -= 1
+        self._unsettled_tokens += self._state.phase is Phase.THINKING
         if piece := self._pieces.visible[token_id]:
             data = self._partial + piece
             text, used = utf_8_decode(data, "replace", False)
@@ -91,6 +94,8 @@ class Assembler:
                 reasoning, text = reasoning + held_reasoning, text + held_text
             if reasoning:
                 self._reasoning.append(reasoning)
+                self.reasoning_tokens += self._unsettled_tokens
+                self._unsettled_tokens = 0
         if self._tools:
             text = self._tools.feed(text) + (self._tools.flush() if last else "")
         if self._pieces.stand_ins:
