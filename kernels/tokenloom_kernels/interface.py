@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .experts import Groups, Router, Routing
 from .layout import PAGE_SIZE
 
 # Raise this whenever a kernel's bits change.
@@ -213,6 +214,25 @@ class Kernels(ABC):
         `sinks` has a float32 score for each query head, which joins the softmax and has no value.
         Slots past a pass's last row may hold anything, NaN included. The result is finite for a padding
         row, and 0 for a row that sees nothing.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, batch: Batch) -> Routing:
+        """Chooses experts by float32 [rows, experts] logits, and sorts the pairs by expert."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
+        """`stack` is matrices of one shape, joined by rows. Only those that have a group are read."""
+
+    @abstractmethod
+    def clamped_swiglu(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        """gpt-oss's gated activation, with the gate in the first half of the columns."""
+
+    @abstractmethod
+    def combine(self, y: Tensor, routing: Routing, shared: Tensor | None, gate: Tensor | None) -> Tensor:
+        """Each row's weighted sum of its pairs' results in `y`, best first.
+
+        Then adds `shared`, times the sigmoid of the float32 [rows, 1] `gate`.
         """
 
     @abstractmethod

@@ -12,6 +12,7 @@ from torch.nn import functional
 from .blocks import dequantize
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
+from .reference_experts import ReferenceExperts
 from .reference_sampler import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -21,7 +22,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(Kernels):
+class ReferenceKernels(ReferenceExperts, Kernels):
     name = "reference"
     # torch picks a product's order of summation by its shape.
     reproducible = False

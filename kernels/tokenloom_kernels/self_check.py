@@ -10,6 +10,7 @@ from torch import Tensor
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
 from .layout import SAMPLE_RESULT
 from .reference import ReferenceKernels
+from .self_check_experts import check_experts
 from .synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
 
 
@@ -29,6 +30,7 @@ def check_kernels(kernels: Kernels, heads: Heads) -> None:
     check.activate(1048)
     check.add(1048)
     check.scale_logits(1003)
+    check_experts(check)
     check.copies(heads)
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
     passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})

@@ -27,7 +27,7 @@ def assert_refused(folder, *words):
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("llama", {"model_type": "mixtral"}, "'mixtral' isn't supported"),
+        ("llama", {"model_type": "mamba"}, "'mamba' isn't supported, only"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' isn't supported"),
         ("llama", {"rope_scaling": {"type": "ntk"}}, "'ntk' isn't supported"),

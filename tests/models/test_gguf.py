@@ -92,7 +92,7 @@ def test_random_damage_to_the_header_raises_nothing_else(sound, tmp_path):
     [
         {"general.architecture": "mamba"},
         {"general.type": "adapter"},
-        {"llama.expert_count": 8},
+        {"llama.expert_gating_func": 4},
         {"llama.rope.scaling.type": "dynamic"},
         {"llama.rope.dimension_count": 8},
         {"llama.rope.scaling.attn_factor": 2.0},

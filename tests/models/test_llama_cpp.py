@@ -17,6 +17,9 @@ NOT_IN_LLAMA_CPP = {
     "mistral": {"sliding_window": None},
     "phi3": {"sliding_window": None},
     "qwen3": {"attention_bias": False},
+    "mixtral": {"sliding_window": None},
+    # It rounds the ends of YaRN's ramp.
+    "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0}},
 }
 
 

@@ -56,10 +56,52 @@ FEATURES = {
         "logits_scaling": 1.5,
     },
 }
+# A near tie in a router may fall either way. With few experts, these have none on the tests' prompts.
+FEATURES |= {
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 40},
+    "qwen3_moe": {
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [1],
+        "num_experts": 6,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "norm_topk_prob": False,
+    },
+    "granitemoe": {**FEATURES["granite"], "num_local_experts": 4, "num_experts_per_tok": 3},
+    "glm4_moe": {
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "moe_intermediate_size": 32,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.5,
+    },
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "swiglu_limit": 1.0,
+        "rope_parameters": {**YARN, "truncate": False, "rope_theta": 1000.0},
+    },
+}
 
 
 def write_family(folder, family, **changes):
     return write_model(folder, family, **copy.deepcopy({**FEATURES[family], **changes}))
+
+
+def without_choices(family):
+    """Changes that have each row use every expert. In 16 bits, some near tie always falls the other way."""
+    features = FEATURES[family]
+    counts = [
+        features[key] for key in ("num_local_experts", "num_experts", "n_routed_experts") if key in features
+    ]
+    changes = {key: counts[0] for key in ("num_experts_per_tok", "top_k_experts") if key in features}
+    return changes | ({"topk_group": features["n_group"]} if "n_group" in features else {})
 
 
 def edited(source, folder, drop=(), tensors=None, **config):

@@ -8,14 +8,24 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 
+from tests.support.gguf_experts import add_expert_settings, converted_tensors
 from tests.support.tiny_models import SPECIAL_TOKENS, load_reference
 
 # What GGUF has no key for is set to what llama.cpp assumes.
 EXPRESSIBLE = {
     "qwen2": {"use_sliding_window": False},
     "gemma3_text": {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32},
+    "qwen3_moe": {
+        "num_hidden_layers": 2,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "norm_topk_prob": True,
+    },
+    "gpt_oss": {"swiglu_limit": 7.0},
 }
 GGUF_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"]
+GGUF_FAMILIES += ["mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"]
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"}
 # Written out, so that the product's own lookup of names is put to the test.
 NAMES = {
     "model.embed_tokens": "token_embd",
@@ -54,16 +64,18 @@ def write_gguf(folder, path, encode=None, metadata=None):
     """`encode(name, float32 matrix)` gives a GgmlType and its bytes. `metadata` adds or replaces keys."""
     model = load_reference(folder)
     config = model.config
-    architecture = {"mistral": "llama", "gemma3_text": "gemma3"}.get(config.model_type, config.model_type)
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
     out = gguf.GGUFWriter(path, architecture)
     _add_settings(out, model)
+    add_expert_settings(out, config)
     _add_tokenizer(out, folder)
     for key, value in (metadata or {}).items():
         out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    names = NAMES | ({"post_attention_layernorm": "post_attention_norm"} if architecture == "gemma3" else {})
-    for name, parameter in model.named_parameters():
+    keeps_name = architecture in ("gemma3", "glm4moe", "gpt-oss")
+    names = NAMES | ({"post_attention_layernorm": "post_attention_norm"} if keeps_name else {})
+    for name, parameter in converted_tensors(model):
         weight = parameter.detach()
-        if architecture == "llama" and (".q_proj" in name or ".k_proj" in name):
+        if architecture in ("llama", "granite", "granitemoe") and (".q_proj" in name or ".k_proj" in name):
             heads = config.num_attention_heads if ".q_proj" in name else config.num_key_value_heads
             weight = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         if architecture == "gemma3" and name.endswith("norm.weight"):
@@ -73,7 +85,8 @@ def write_gguf(folder, path, encode=None, metadata=None):
         for theirs, ours in names.items():
             name = name.replace(theirs, ours)
         array = weight.contiguous().numpy()
-        kind, data = encode(name, array) if encode and array.ndim == 2 else (GgmlType.F32, array)
+        is_matrix = array.ndim >= 2 and name.endswith(".weight") and "gate_inp" not in name
+        kind, data = encode(name, array) if encode and is_matrix else (GgmlType.F32, array)
         out.add_tensor(name, data, raw_dtype=kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()
@@ -104,6 +117,11 @@ def _add_settings(out, model):
     out.add_layer_norm_rms_eps(config.rms_norm_eps)
     if getattr(config, "sliding_window", None):
         out.add_sliding_window(config.sliding_window)
+    if hasattr(config, "residual_multiplier"):
+        out.add_embedding_scale(config.embedding_multiplier)
+        out.add_attention_scale(config.attention_multiplier)
+        out.add_residual_scale(config.residual_multiplier)
+        out.add_logit_scale(config.logits_scaling)
     rope = config.rope_parameters
     if config.model_type == "gemma3_text":
         out.add_rope_freq_base_swa(rope["sliding_attention"]["rope_theta"])

@@ -30,6 +30,8 @@ SHAPES = {
 }
 for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "granite"):
     SHAPES[_family] = {**SHAPES["llama"], "pad_token_id": None}
+for _family in ("mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"):
+    SHAPES[_family] = {**SHAPES["mistral"], "intermediate_size": 64, "head_dim": 16}
 
 
 def write_tokenizer(folder):
@@ -63,7 +65,10 @@ def write_model(folder, family="llama", dtype=torch.float32, seed=0, **config):
     with torch.no_grad():
         # Far from the usual initial values, so that a dropped bias or norm shows in the logits.
         for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * (0.12 if parameter.ndim == 2 else 0.2)
+            parameter += torch.randn_like(parameter) * (0.12 if parameter.ndim >= 2 else 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer += torch.randn_like(buffer) * 0.2
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
     return folder

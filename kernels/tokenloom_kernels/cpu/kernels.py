@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..blocks import BLOCK_BYTES, BLOCK_SIZE
+from ..experts import Groups
 from ..interface import Heads, Kernels, Weight, WeightFormat
 from ..layout import PAGE_SIZE
-from . import attention, panels, rowwise, sampler
+from . import attention, experts, panels, rowwise, sampler
 from .adapters import add_adapters
 from .linear import linear
 from .memory import Arena, reserve
@@ -31,6 +32,7 @@ class CpuKernels(Recorder, Kernels):
     norm, activate, copy_rows = rowwise.norm, rowwise.activate, rowwise.copy_rows
     gate, add, scale_logits = rowwise.gate, rowwise.add, rowwise.scale_logits
     add_adapters, rotate_and_store = add_adapters, rotate_and_store
+    route, clamped_swiglu, combine = experts.route, experts.clamped_swiglu, experts.combine
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -45,6 +47,9 @@ class CpuKernels(Recorder, Kernels):
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
         inputs = blocks.shape[1] // BLOCK_BYTES[format] * BLOCK_SIZE
         return panels.pack(self._arena, blocks.contiguous(), format, inputs, bias)
+
+    def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
+        return linear(self, x, stack, groups)
 
     def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
         shape = (layers, pages, *self.page_shape(heads))

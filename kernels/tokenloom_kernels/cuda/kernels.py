@@ -19,6 +19,7 @@ from ..interface import (
     head_norm_fields,
 )
 from . import attention, products
+from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .launcher import Launcher
 from .program import Program
@@ -41,7 +42,7 @@ _MAX_RANK = 256
 _RANK_SHARES = 8
 
 
-class CudaKernels(Kernels):
+class CudaKernels(CudaExperts, Kernels):
     name = "cuda"
 
     def __init__(self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..blocks import split_blocks
+from ..experts import Groups
 from ..interface import Weight, WeightFormat
 from .launcher import Launcher
 from .program import Program
@@ -40,19 +41,27 @@ def tiles(bits: int) -> list[ProductTile]:
     return [tile(64, 128, 1, 64, 4), tile(16, 32, 1, 256, 4)]
 
 
-def multiply(launch: Launcher, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+def multiply(
+    launch: Launcher, x: Tensor, weight: Weight, dtype: torch.dtype, groups: Groups | None = None
+) -> Tensor:
     rows, inputs = x.shape
     if inputs != weight.inputs:
         raise ValueError(f"linear: x has {inputs} columns, and the weight {weight.inputs} inputs")
-    # The largest tile that the rows half fill and that leaves few processors idle.
+    outputs, count = weight.outputs, 0
+    tables: tuple[Tensor | None, ...] = None, None
+    if groups is not None:
+        outputs, count = outputs // groups.count, len(groups.matrices)
+        tables = groups.starts, groups.matrices
+    # The largest tile that a group's rows half fill and that leaves few processors idle.
     for tile in tiles(BITS[weight.format]):
-        grid = (-(-rows // tile.rows), -(-weight.outputs // tile.columns))
-        if 2 * rows >= tile.rows and 3 * grid[0] * grid[1] >= 2 * launch.gpu.processors:
+        # Each group may end in a tile that is part full.
+        grid = (rows // tile.rows + count if count else -(-rows // tile.rows), -(-outputs // tile.columns))
+        if 2 * rows >= tile.rows * max(count, 1) and 3 * grid[0] * grid[1] >= 2 * launch.gpu.processors:
             break
-    out = launch.empty(rows, weight.outputs, dtype=dtype)
+    out = launch.empty(rows, outputs, dtype=dtype)
     targets = (None, out) if dtype == torch.float32 else (out, None)
     data = weight.data.view(torch.uint8)
-    launch(tile.program, grid, *targets, x, data, weight.bias, rows, weight.outputs, inputs)
+    launch(tile.program, grid, *targets, x, data, weight.bias, rows, outputs, inputs, *tables, count)
     return out
 
 

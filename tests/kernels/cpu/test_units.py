@@ -37,8 +37,8 @@ def inner_loops(unit):
     builder = ir.IRBuilder(function.append_basic_block())
     with emitting(builder, unit):
         numbers = [words[n] for n in range(9)]
-        rows, tile = Rows(floats, words[9]), linear.Tile(*numbers[:5])
-        job = linear.Product(rows, rows, weights, floats, *numbers)
+        rows, tile = Rows(floats, words[9]), linear.Tile(*numbers[:7])
+        job = linear.Product(rows, rows, weights, floats, *numbers[:5], pages, pages, pages, *numbers[5:])
         for format in WeightFormat:
             tiling = linear.tiling_for(format, unit)
             tallest = {tiling.width(height): height for height in range(1, tiling.rows + 1)}

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.host_cuda.nvrtc import compile_for
-from tokenloom_kernels.cuda import attention, kernels, products
+from tokenloom_kernels.cuda import attention, experts, kernels, products
 from tokenloom_kernels.cuda.program import SOURCES, Program
 
 PROGRAMS = [
     *(
         value
-        for module in (kernels, attention)
+        for module in (kernels, attention, experts)
         for value in vars(module).values()
         if isinstance(value, Program)
     ),

@@ -7,7 +7,7 @@ import torch
 from peft import PeftModel
 
 from tests.support.direct_model import PROMPT, DirectModel, expected_logprobs, gap
-from tests.support.families import FEATURES, write_family
+from tests.support.families import FEATURES, without_choices, write_family
 from tests.support.host_cuda import HostGpu
 from tests.support.host_cuda.executor import cuda_stack
 from tests.support.lora import write_adapter
@@ -30,7 +30,7 @@ def kernels_on(on_gpu, dtype):
     ("family", "dtype"), [*((family, torch.bfloat16) for family in FEATURES), ("gpt2", torch.float16)]
 )
 def test_every_family_is_as_close_as_transformers(tmp_path, on_gpu, family, dtype):
-    folder = write_family(tmp_path, family)
+    folder = write_family(tmp_path, family, **without_choices(family))
     exact = expected_logprobs(load_reference(folder))
     allowed = 2 * gap(expected_logprobs(load_reference(folder, dtype)), exact)
     assert gap(DirectModel(folder, kernels_on(on_gpu, dtype)).logprobs(), exact) <= allowed

@@ -29,6 +29,7 @@ def test_the_check_runs_every_kernel_file():
     [
         *("embed", "linear", "logits", "add_adapters", "norm", "activate", "rotate_and_store", "attend"),
         *("copy_rows", "copy_pages", "sample"),
+        *("grouped_linear", "clamped_swiglu", "combine"),
     ],
 )
 def test_a_wrong_kernel_is_named(operation):

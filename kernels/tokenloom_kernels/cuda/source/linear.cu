@@ -53,11 +53,31 @@ DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const
   }
 }
 
-// One of `out` and `float_out` is null.
+// Group g's row tiles are numbered from starts[g] / TILE_ROWS + g, which leaves room for all of them.
+DEVICE int group_of(int tile, const int* starts, int groups) {
+  int low = 0, high = groups - 1;
+  while (low < high) {
+    int middle = (low + high + 1) / 2;
+    if (starts[middle] / TILE_ROWS + middle <= tile) low = middle;
+    else high = middle - 1;
+  }
+  return low;
+}
+
+// One of `out` and `float_out` is null. With `groups`, as in experts.py, `outputs` counts one matrix's.
 KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const u8* weights, const Half* bias,
-              int rows, int outputs, int inputs) {
+              int rows, int outputs, int inputs, const int* starts, const int* matrices, int groups) {
   Stage(&stages)[STAGES] = dynamic_shared<Stage[STAGES]>();
   int first_row = blockIdx.x * TILE_ROWS, first_column = blockIdx.y * TILE_COLUMNS;
+  // Where the matrix starts in a stack.
+  int base = 0;
+  if (groups) {
+    int group = group_of(blockIdx.x, starts, groups);
+    first_row += starts[group] % TILE_ROWS - group * TILE_ROWS;
+    rows = starts[group + 1], base = matrices[group] * outputs;
+    if (first_row >= rows) return;
+    if (bias) bias += base;
+  }
   int warp_row = warp() / WARPS_ACROSS * WARP_ROWS, warp_column = warp() % WARPS_ACROSS * WARP_COLUMNS;
 
   // A band is what lies together in memory: one output's Halves, or eight outputs' bricks.
@@ -65,7 +85,8 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
   constexpr int BRICK_VECTORS = BITS == 16 ? 4 : sizeof(Brick) / sizeof(Vector);
   constexpr int BAND_STEP = DEPTH / 32 * BRICK_VECTORS;
   int band_vectors = BITS == 16 ? inputs / 8 : inputs / 32 * BRICK_VECTORS;
-  const Vector* bands = reinterpret_cast<const Vector*>(weights) + (i64)(first_column / BAND) * band_vectors;
+  const Vector* bands = reinterpret_cast<const Vector*>(weights);
+  bands += (i64)((base + first_column) / BAND) * band_vectors;
   int band_count = divide_up(outputs - first_column, BAND), steps = divide_up(inputs, DEPTH);
   x += first_row * x_stride;
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from tokenloom_executor.weights.safetensors_files import list_tensors, open_safe
 
 MAX_RANK = 256
 _TENSOR_NAME = re.compile(r"(.+)\.lora_[AB]\.weight")
+_EXPERT_OR_ROUTER = re.compile(r"\.(experts|router|block_sparse_moe|mlp\.gate|shared_expert_gate)\.")
+_NO_EXPERTS = "LoRA on experts and routers isn't supported, only on attention, dense MLPs and shared experts"
 T = TypeVar("T")
 
 
@@ -27,7 +30,7 @@ class _PeftConfig(Config):
     # `bias` trains nothing in most families. Where it does, the biases are in the file, and refused there.
     unsupported = (
         "modules_to_save", "use_dora", "lora_bias", "layer_replication", "trainable_token_indices",
-        "target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config",
+        "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config",
         "kasa_config",
     )  # fmt: skip
     peft_type: Literal["LORA"]
@@ -39,6 +42,8 @@ class _PeftConfig(Config):
     alpha_pattern: dict[str, Positive] = Field(default_factory=dict)
     use_rslora: bool = False
     target_modules: Any = None
+    # How PEFT reaches fused experts and their routers.
+    target_parameters: Any = None
     layers_to_transform: Any = None
     exclude_modules: Any = None
 
@@ -66,6 +71,10 @@ def read_lora(folder: Path, sites: Mapping[str, Site], unused: str | None, max_e
         settings = ModelFiles(str(folder)).read_json(CONFIG_FILE) or {}
         with reading(folder / CONFIG_FILE):
             config = _PeftConfig.parse(settings)
+            if config.target_parameters:
+                raise ConfigError(
+                    f"target_parameters is {reprlib.repr(config.target_parameters)}: {_NO_EXPERTS}"
+                )
         path = folder / WEIGHTS_FILE
         if not path.is_file():
             raise StartupError(f"{path} is missing; pickled weights are never loaded")
@@ -89,6 +98,8 @@ def _match_pairs(
     for listing in listings.values():
         match = _TENSOR_NAME.fullmatch(listing.name)
         if match is None or (name := bare_name(match[1])) not in sites:
+            if _EXPERT_OR_ROUTER.search(listing.name):
+                raise listing.error(f"can't be applied: {_NO_EXPERTS}")
             raise listing.error("isn't a LoRA matrix of any of this model's attention or MLP projections")
         module = match[1].removeprefix("base_model.model.")
         if (rank := _override(module, config.rank_pattern, config.r)) > MAX_RANK:

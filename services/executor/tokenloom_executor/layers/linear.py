@@ -24,7 +24,8 @@ class Linear(Layer):
     """One product with several of the checkpoint's matrices, which take the same input, joined by rows.
 
     `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
-    A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead.
+    A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead, and if
+    `replicated`, the whole.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Linear(Layer):
         bias: bool,
         transposed: bool,
         row_parallel: bool = False,
+        replicated: bool = False,
     ) -> None:
         first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
         super().__init__(scope)
@@ -44,7 +46,8 @@ class Linear(Layer):
         self._weights: list[TensorSpec] = []
         self._biases: list[TensorSpec] = []
         for number, (part, widths) in enumerate(matrices.items(), first):
-            name, outputs, split = (scope / part).name, sum(widths), () if row_parallel else tuple(widths)
+            name, outputs = (scope / part).name, sum(widths)
+            split = () if row_parallel or replicated else tuple(widths)
             self.sites[name] = Site(number, inputs, outputs)
             weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, row_parallel)
             self._weights.append(weight)

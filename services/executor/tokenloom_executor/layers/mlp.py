@@ -12,6 +12,10 @@ from tokenloom_kernels.interface import Activation
 ActivationName = Literal["silu", "swish", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
 
 
+def activation_named(name: ActivationName) -> Activation:
+    return Activation.GELU_TANH if name.startswith("gelu") else Activation.SILU
+
+
 class Mlp(Layer):
     """down(activation(gate(x)) * up(x)), or down(activation(up(x))) if it isn't `gated`."""
 
@@ -30,7 +34,7 @@ class Mlp(Layer):
     ) -> None:
         super().__init__(scope)
         scope.shard.divide(inner_size, "MLP columns")
-        self._activation = Activation.GELU_TANH if activation.startswith("gelu") else Activation.SILU
+        self._activation = activation_named(activation)
         self._gated = gated
         self._up = Linear(scope, by_name(up, [inner_size] * (1 + gated)), hidden_size, bias, transposed)
         self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, row_parallel=True)

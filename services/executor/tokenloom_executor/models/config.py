@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from tokenloom_executor.layers.mlp import ActivationName
 from tokenloom_executor.layers.rotary import RopeConfig, parse_rope
@@ -11,6 +11,8 @@ from tokenloom_executor.weights.config import Config, ConfigError, Count, Index,
 from tokenloom_kernels.interface import Heads
 
 Section = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+_EXTRA_LAYER_KEYS = AliasChoices("num_nextn_predict_layers", "num_mtp_layers")
+ExtraLayers = Annotated[int, Field(ge=0, le=64, validation_alias=_EXTRA_LAYER_KEYS)]
 
 
 class ModelConfig(Config):
@@ -21,6 +23,11 @@ class ModelConfig(Config):
     @property
     def context_length(self) -> int:
         return self.max_position_embeddings
+
+    @property
+    def extra_layers(self) -> range:
+        """Those after the last, which predict further tokens and aren't used."""
+        return range(0)
 
 
 class DecoderConfig(ModelConfig):
@@ -37,6 +44,7 @@ class DecoderConfig(ModelConfig):
     rms_norm_eps: Positive = 1e-6
     attention_bias: bool = False
     mlp_bias: bool = False
+    num_nextn_predict_layers: ExtraLayers = 0
     tied: bool = Field(False, alias="tie_word_embeddings")
     rope_parameters: Section = Field(default_factory=dict)
     # Older configs spell the rotary settings with these.
@@ -49,6 +57,10 @@ class DecoderConfig(ModelConfig):
     @property
     def context_length(self) -> int:
         return self.rope().context_length
+
+    @property
+    def extra_layers(self) -> range:
+        return range(self.num_hidden_layers, self.num_hidden_layers + self.num_nextn_predict_layers)
 
     @property
     def head_size(self) -> int:

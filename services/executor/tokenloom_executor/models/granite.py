@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -11,7 +11,15 @@ from tokenloom_executor.layers import Attention, Mlp, RmsNorm, Rotary, Scope, St
 from tokenloom_executor.models.config import DecoderConfig
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.weights.config import Positive
+from tokenloom_executor.weights.gguf_tensors import GgufDialect
 from tokenloom_kernels.interface import Heads
+
+_GGUF_KEYS = {
+    "embedding_scale": "embedding_multiplier",
+    "attention.scale": "attention_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
 
 
 class GraniteConfig(DecoderConfig):
@@ -26,6 +34,7 @@ class GraniteConfig(DecoderConfig):
 
 class Granite(Model):
     config_class = GraniteConfig
+    gguf: ClassVar[GgufDialect] = GgufDialect("granite", interleaved_rotary=True, keys=_GGUF_KEYS)
 
     def __init__(self, scope: Scope, config: GraniteConfig) -> None:
         super().__init__(scope, config)

@@ -1,6 +1,7 @@
 """Llama 2 and 3, and the many models that share their architecture."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -10,14 +11,16 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
 
 
+def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp stores these under Llama's architecture too, and only experts or a window tell them apart."""
+    if values["num_experts"]:
+        return {"model_type": "mixtral"}
+    return {"model_type": "mistral"} if values["sliding_window"] else {}
+
+
 class Llama(Model):
     config_class = DecoderConfig
-    # llama.cpp stores Mistral under this architecture too, and only its window tells them apart.
-    gguf = GgufDialect(
-        "llama",
-        interleaved_rotary=True,
-        adjust=lambda values: {"model_type": "mistral"} if values["sliding_window"] else {},
-    )
+    gguf = GgufDialect("llama", interleaved_rotary=True, adjust=_from_gguf)
 
     def __init__(self, scope: Scope, config: DecoderConfig) -> None:
         super().__init__(scope, config)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import math
+import re
 import time
 from typing import Any
 
@@ -33,6 +34,8 @@ from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+# Heads that predict further tokens, and the value head that reinforcement learning leaves.
+_EXTRA_HEADS = r"^(mtp|mtp_layers|medusa_head|v_head)\."
 
 
 class _TopLevel(ModelConfig):
@@ -64,7 +67,9 @@ class ModelSource:
     def open_checkpoint(self) -> Checkpoint:
         if self.files.gguf:
             return GgufCheckpoint(self.files.gguf, self._dialect, self._values)
-        return SafetensorsCheckpoint(self.files, self.family.unused_tensors)
+        layers = (rf"^layers\.{index}\." for index in self.config.extra_layers)
+        unused = "|".join(filter(None, [_EXTRA_HEADS, self.family.unused_tensors, *layers]))
+        return SafetensorsCheckpoint(self.files, unused)
 
 
 def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:
@@ -83,6 +88,9 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
     random = settings.random_weights
     checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
     checkpoint.check([spec for layer in scope.layers for spec in layer.tensors(checkpoint)])
+    if skipped := checkpoint.skipped:
+        parts = sorted({re.sub(r"^((layers|blk)\.\d+|[^.]*).*", r"\1", name) for name in skipped})
+        structlog.get_logger().info("skipping unused tensors", count=len(skipped), parts=parts)
     format = None if settings.quantize == "none" else WeightFormat(settings.quantize)
     try:
         _load_layers(scope, WeightLoader(checkpoint, kernels, scope.shard, format))

@@ -27,7 +27,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A tensor that the model needs, by its bare name. A matrix is [outputs, inputs]."""
+    """A tensor that the model needs, by its bare name. Matrices are [..., outputs, inputs]."""
 
     name: str
     shape: tuple[int, ...]
@@ -62,6 +62,9 @@ class Listing:
 
 
 class Checkpoint(ABC):
+    # The tensors that it holds for parts that aren't served.
+    skipped: Sequence[str] = ()
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 

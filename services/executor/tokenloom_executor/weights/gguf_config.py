@@ -21,12 +21,12 @@ class _Hyperparameters(Config):
     """llama.cpp's keys, under the names that config.json has for them."""
 
     unsupported = (
-        "expert_count", "attn_logit_softcapping", "final_logit_softcapping", "logit_scale", "embedding_scale",
+        "attn_logit_softcapping", "final_logit_softcapping", "logit_scale", "embedding_scale",
         "residual_scale", "attention.scale", "attention.max_alibi_bias", "attention.clamp_kqv",
         "rope.scaling.yarn_log_multiplier",
     )  # fmt: skip
     hidden_size: Count = Field(alias="embedding_length")
-    intermediate_size: Count = Field(alias="feed_forward_length")
+    intermediate_size: Count | None = Field(None, alias="feed_forward_length")
     num_hidden_layers: LayerCount = Field(alias="block_count")
     max_position_embeddings: Count = Field(alias="context_length")
     num_attention_heads: Count = Field(alias="attention.head_count")
@@ -39,6 +39,19 @@ class _Hyperparameters(Config):
     rope_local_base_freq: Positive | None = Field(None, alias="rope.freq_base_swa")
     rotary_width: Count | None = Field(None, alias="rope.dimension_count")
     pooling_type: int = Field(0, ge=0, le=gguf.PoolingType.LAST)
+    # The block count includes these.
+    num_nextn_predict_layers: int = Field(0, ge=0, le=64, alias="nextn_predict_layers")
+    num_local_experts: Index | None = Field(None, alias="expert_count")
+    num_experts_per_tok: Index | None = Field(None, alias="expert_used_count")
+    moe_intermediate_size: Index | None = Field(None, alias="expert_feed_forward_length")
+    shared_expert_intermediate_size: Index | None = Field(None, alias="expert_shared_feed_forward_length")
+    n_shared_experts: Index = Field(0, alias="expert_shared_count")
+    n_group: Index = Field(1, alias="expert_group_count")
+    topk_group: Index = Field(1, alias="expert_group_used_count")
+    first_k_dense_replace: Index = Field(0, alias="leading_dense_block_count")
+    norm_topk_prob: bool = Field(False, alias="expert_weights_norm")
+    routed_scaling_factor: float = Field(1.0, alias="expert_weights_scale")
+    gating: Literal[0, 1, 2] = Field(0, alias="expert_gating_func")
 
 
 class _Scaling(Config):
@@ -57,7 +70,7 @@ def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[di
     dialect = choose(dialects, "general.architecture", file.metadata.get("general.architecture"))
     prefix = f"{dialect.architecture}."
     metadata = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
-    own = _Hyperparameters.parse(metadata, prefix)
+    own = _Hyperparameters.parse({k: v for k, v in metadata.items() if k not in dialect.keys}, prefix)
     if (embedding := file.tensors.get("token_embd.weight")) is None:
         raise ConfigError("token_embd.weight is missing")
     if dialect.epsilon_key not in metadata:
@@ -79,8 +92,14 @@ def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[di
         "pooling_mode": gguf.PoolingType(own.pooling_type).name.lower() if own.pooling_type else None,
         "partial_rotary_factor": (own.rotary_width or head_size) / head_size,
         "rope_scaling": _rope_scaling(file, metadata, prefix),
+        "num_hidden_layers": own.num_hidden_layers - own.num_nextn_predict_layers,
+        "num_experts": own.num_local_experts,
+        "scoring_func": (None, "softmax", "sigmoid")[own.gating],
+        # llama.cpp reads 0 as unset.
+        **{key: getattr(own, key) or 1 for key in ("n_group", "topk_group", "routed_scaling_factor")},
     }
-    return values | dialect.adjust(values), dialect
+    values |= {ours: metadata[theirs] for theirs, ours in dialect.keys.items() if theirs in metadata}
+    return values | dialect.adjust(values | {"metadata": metadata, "tensors": file.tensors}), dialect
 
 
 def _rope_scaling(file: GgufFile, metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:

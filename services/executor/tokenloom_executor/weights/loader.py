@@ -21,12 +21,15 @@ class WeightLoader:
     format: WeightFormat | None
 
     def vector(self, spec: TensorSpec) -> Tensor:
-        stored = self.matrix(spec, None)
+        stored = self.shard.cut(spec, self.checkpoint.read(spec))
         assert isinstance(stored, Tensor)
         return stored.float()
 
     def matrix(self, spec: TensorSpec, format: WeightFormat | None) -> Tensor | QuantizedMatrix:
+        """A tensor of several matrices comes as one, joined by rows."""
         stored = self.shard.cut(spec, self.checkpoint.read(spec))
+        if isinstance(stored, Tensor) and stored.ndim == 3:
+            stored = stored.flatten(0, 1)
         if format and isinstance(stored, QuantizedMatrix):
             raise StartupError("--quantize needs float weights, and this GGUF file is already quantized")
         if format and isinstance(stored, Tensor) and stored.shape[1] % BLOCK_SIZE == 0:

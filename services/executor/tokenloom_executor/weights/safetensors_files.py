@@ -57,6 +57,11 @@ class SafetensorsCheckpoint(Checkpoint):
         self._listings: dict[str, Listing] = {}
         for path in shards:
             with open_safetensors(path) as file:
+                names = map(bare_name, file.keys())
+                self.skipped = [
+                    *self.skipped,
+                    *(name for name in names if unused and re.search(unused, name)),
+                ]
                 for listing in list_tensors(path, file, unused):
                     first = self._listings.setdefault(bare_name(listing.name), listing)
                     if first is not listing:
@@ -66,14 +71,15 @@ class SafetensorsCheckpoint(Checkpoint):
         return name in self._listings
 
     def check(self, specs: Sequence[TensorSpec]) -> None:
-        shapes = {spec.name: spec.shape[::-1] if spec.transposed else spec.shape for spec in specs}
+        shapes = {spec.name: spec.shape for spec in specs}
+        shapes |= {s.name: (*s.shape[:-2], s.shape[-1], s.shape[-2]) for s in specs if s.transposed}
         match_listings(self._source, self._listings, shapes)
 
     def read(self, spec: TensorSpec) -> Tensor:
         listing = self._listings[spec.name]
         with open_safetensors(listing.path) as file:
             tensor = read_tensor(listing, file)
-        return tensor.T.contiguous() if spec.transposed else tensor
+        return tensor.mT.contiguous() if spec.transposed else tensor
 
 
 def _find_shards(files: ModelFiles) -> list[Path]:
