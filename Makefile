@@ -15,7 +15,7 @@ run: install
 	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)"
 
 test: install .venv/has-test
-	$(BIN)/pytest -m "not large" $(ARGS)
+	$(BIN)/pytest -m "not large" --numprocesses 2 --dist loadfile $(ARGS)
 
 test-large: install .venv/has-test
 	$(BIN)/pytest -m large $(ARGS)

@@ -32,10 +32,14 @@ log = structlog.get_logger()
 
 
 def load_runner(settings: ExecutorSettings) -> Runner:
-    # torch takes seconds to import, and a port in use should be reported before that.
+    # torch takes seconds to import, and a port in use should be reported before that. Collections
+    # during the import would add a fifth, and find nothing.
+    gc.disable()
     from tokenloom_executor import assembly
     from tokenloom_executor.parallel import ranks
 
+    gc.freeze()
+    gc.enable()
     return ranks.lead(settings) if settings.tensor_parallel > 1 else assembly.load_runner(settings)
 
 
