@@ -130,7 +130,7 @@ class Scoring(_message.Message):
     def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class Embedding(_message.Message):
-    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant")
+    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant", "dimensions")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,7 @@ class Embedding(_message.Message):
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     inputs: _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenIds]
@@ -149,7 +150,8 @@ class Embedding(_message.Message):
     cache_scope: bytes
     traceparent: str
     tenant: Tenant
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+    dimensions: int
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., dimensions: _Optional[int] = ...) -> None: ...
 
 class NewSession(_message.Message):
     __slots__ = ("id", "name", "tenant")
@@ -162,12 +164,14 @@ class NewSession(_message.Message):
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
-    __slots__ = ("session_id", "request")
+    __slots__ = ("session_id", "request", "refusal")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     session_id: int
     request: _session_pb2.OpenRequest
-    def __init__(self, session_id: _Optional[int] = ..., request: _Optional[_Union[_session_pb2.OpenRequest, _Mapping]] = ...) -> None: ...
+    refusal: _common_pb2.Failure
+    def __init__(self, session_id: _Optional[int] = ..., request: _Optional[_Union[_session_pb2.OpenRequest, _Mapping]] = ..., refusal: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ...) -> None: ...
 
 class Sequence(_message.Message):
     __slots__ = ("id", "choice", "output", "credit")
@@ -204,9 +208,10 @@ class Welcome(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("started_ids", "cached_tokens", "sequence_ids", "token_ids", "scores", "finished_ids", "finish_reasons", "failed_ids", "failures", "answers", "session_responses", "session_ends")
+    __slots__ = ("started_ids", "cached_tokens", "queue_seconds", "sequence_ids", "token_ids", "scores", "finished_ids", "finish_reasons", "failed_ids", "failures", "answers", "session_responses", "session_ends")
     STARTED_IDS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
@@ -219,6 +224,7 @@ class Step(_message.Message):
     SESSION_ENDS_FIELD_NUMBER: _ClassVar[int]
     started_ids: _containers.RepeatedScalarFieldContainer[int]
     cached_tokens: _containers.RepeatedScalarFieldContainer[int]
+    queue_seconds: _containers.RepeatedScalarFieldContainer[float]
     sequence_ids: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     scores: _containers.RepeatedCompositeFieldContainer[TokenScores]
@@ -229,19 +235,21 @@ class Step(_message.Message):
     answers: _containers.RepeatedCompositeFieldContainer[Answer]
     session_responses: _containers.RepeatedCompositeFieldContainer[SessionResponse]
     session_ends: _containers.RepeatedCompositeFieldContainer[SessionEnd]
-    def __init__(self, started_ids: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., sequence_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[TokenScores, _Mapping]]] = ..., finished_ids: _Optional[_Iterable[int]] = ..., finish_reasons: _Optional[_Iterable[_Union[_inference_pb2.FinishReason, str]]] = ..., failed_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[_common_pb2.Failure, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., session_responses: _Optional[_Iterable[_Union[SessionResponse, _Mapping]]] = ..., session_ends: _Optional[_Iterable[_Union[SessionEnd, _Mapping]]] = ...) -> None: ...
+    def __init__(self, started_ids: _Optional[_Iterable[int]] = ..., cached_tokens: _Optional[_Iterable[int]] = ..., queue_seconds: _Optional[_Iterable[float]] = ..., sequence_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., scores: _Optional[_Iterable[_Union[TokenScores, _Mapping]]] = ..., finished_ids: _Optional[_Iterable[int]] = ..., finish_reasons: _Optional[_Iterable[_Union[_inference_pb2.FinishReason, str]]] = ..., failed_ids: _Optional[_Iterable[int]] = ..., failures: _Optional[_Iterable[_Union[_common_pb2.Failure, _Mapping]]] = ..., answers: _Optional[_Iterable[_Union[Answer, _Mapping]]] = ..., session_responses: _Optional[_Iterable[_Union[SessionResponse, _Mapping]]] = ..., session_ends: _Optional[_Iterable[_Union[SessionEnd, _Mapping]]] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("id", "score", "embed", "failure")
+    __slots__ = ("id", "score", "embed", "failure", "queue_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     EMBED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: int
     score: _inference_pb2.ScoreResponse
     embed: _inference_pb2.EmbedResponse
     failure: _common_pb2.Failure
-    def __init__(self, id: _Optional[int] = ..., score: _Optional[_Union[_inference_pb2.ScoreResponse, _Mapping]] = ..., embed: _Optional[_Union[_inference_pb2.EmbedResponse, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, id: _Optional[int] = ..., score: _Optional[_Union[_inference_pb2.ScoreResponse, _Mapping]] = ..., embed: _Optional[_Union[_inference_pb2.EmbedResponse, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
     __slots__ = ("session_id", "response")

@@ -33,6 +33,11 @@ class RequestError(Exception):
         self.code = code or _USUAL_CODE[reason]
         self.metadata = {key: str(value) for key, value in metadata.items()}
 
+    @property
+    def retry_seconds(self) -> float | None:
+        """How long the caller should wait before trying again, where that is known."""
+        return float(self.metadata["retry_seconds"]) if "retry_seconds" in self.metadata else None
+
     def to_failure(self) -> Failure:
         return Failure(code=self.code, message=self.message, reason=self.reason, metadata=self.metadata)
 

@@ -13,6 +13,10 @@ def to_status(error: RequestError) -> grpc.Status:
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain="tokenloom", metadata=metadata)
     status = status_pb2.Status(code=error.code, message=_clip(error.message, 1000))
     status.details.add().Pack(info)
+    if (seconds := error.retry_seconds) is not None:
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(seconds * 1000))
+        status.details.add().Pack(retry)
     converted: grpc.Status = rpc_status.to_status(status)
     return converted
 

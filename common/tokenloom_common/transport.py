@@ -11,10 +11,10 @@ from tokenloom_common.failures import StartupError
 from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
 from tokenloom_common.ports import check_port, join_address
 from tokenloom_common.settings import ServerSettings
-from tokenloom_common.tls import server_credentials
+from tokenloom_common.tls import ServerCertificates
 
 # Raise this with any change to executor.proto that an older peer would misread.
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 # The link joins several requests in one message, and a resumed request brings its output along.
 MAX_LINK_MESSAGE_BYTES = 8 * MAX_MESSAGE_BYTES
@@ -53,9 +53,14 @@ def keepalive_options(seconds: float) -> list[tuple[str, int]]:
     ]
 
 
-def listen(server: grpc.Server | grpc.aio.Server, settings: ServerSettings, has_tokens: bool = False) -> str:
+def listen(
+    server: grpc.Server | grpc.aio.Server,
+    settings: ServerSettings,
+    certificates: ServerCertificates,
+    has_tokens: bool = False,
+) -> str:
     """Binds the server, with TLS if the settings ask for it, and returns its address."""
-    credentials = server_credentials(settings)
+    credentials = certificates.credentials
     check_port(settings.host, settings.port)
     address = join_address(settings.host, settings.port)
     try:

@@ -11,7 +11,7 @@ from tokenloom.v1 import admin_pb2, inference_pb2, session_pb2, session_pb2_grpc
 from tokenloom_common import transport
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import FrontendSettings
-from tokenloom_common.tls import executor_credentials, server_credentials
+from tokenloom_common.tls import ExecutorCertificates, ServerCertificates
 from tokenloom_frontend.core.access import Access
 
 METHODS = [
@@ -120,6 +120,13 @@ def test_tenants_share_no_snapshot(guarded):
         ('[tenants]\nada = ["hush"]\nbo = ["hush"]', "share a token"),
         ('[tenants]\nada = ["a"]\nadmin = ["hush"]', "above the .tenants. line"),
         ('admins = ["hush"]', "may hold only"),
+        ('[tenants]\nada = ["a"]\n[limits.adda]\nweight = 2', "limits.adda must be a table, named for one"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nbo = ["hush"]', "limits.ada has no 'bo', only weight"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nweight = 0', "limits.ada.weight: .*greater"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nweight = nan', "limits.ada.weight: .*finite"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nmax_requests = true', "max_requests: .*integer"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nmax_priority = "hush"', "max_priority: .*'low'"),
+        ('[tenants]\nada = ["a"]\n[limits.ada]\nadapters = "hush"', "adapters: .*list"),
     ],
 )
 def test_a_bad_auth_file_is_refused_without_quoting_a_token(tmp_path, content, complaint):
@@ -143,7 +150,7 @@ def test_bad_tls_files_are_named(tmp_path):
     ]:
         settings = FrontendSettings(model="m", **flags)
         with pytest.raises(StartupError, match=complaint):
-            server_credentials(settings) or executor_credentials(settings)
+            ServerCertificates(settings), ExecutorCertificates(settings)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +162,7 @@ def test_listening_beyond_loopback_unprotected_warns(host, has_tokens, warning):
         def add_insecure_port(self, address):
             pass
 
+    settings = FrontendSettings(model="m", host=host, port=free_port())
     with structlog.testing.capture_logs() as logs:
-        transport.listen(Unstarted(), FrontendSettings(model="m", host=host, port=free_port()), has_tokens)
+        transport.listen(Unstarted(), settings, ServerCertificates(settings), has_tokens)
     assert [warning in entry["event"] for entry in logs] == ([True] if warning else [])

@@ -1,12 +1,11 @@
 import json
 import re
-import urllib.request
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
-from tests.support.calls import bearer, refusal, request
+from tests.support.calls import bearer, refusal, request, scrape, total
 from tests.support.processes import wait_until
 from tokenloom.v1 import inference_pb2 as pb
 
@@ -15,26 +14,13 @@ ADA = bearer("ada-token")
 SECRET = {"text": "a secret"}
 
 
-def scrape(guarded):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{guarded.metrics_port}/metrics", timeout=30) as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return [sample for family in families for sample in family.samples]
-
-
-def total(samples, name, **labels):
-    return sum(
-        s.value for s in samples if s.name == f"tokenloom_{name}" and labels.items() <= s.labels.items()
-    )
-
-
 def test_metrics_count_what_happened(guarded):
     generate = guarded.frontend.inference.Generate
-    before = scrape(guarded)
+    before = scrape(guarded.metrics_port)
     for _ in range(2):
         generate(request(range(200, 240), 10, stopping={"ignore_eos": True}), metadata=ADA)
     refusal(generate, request([]), metadata=ADA)
-    after = scrape(guarded)
+    after = scrape(guarded.metrics_port)
 
     def rise(name, **labels):
         return total(after, name, **labels) - total(before, name, **labels)
@@ -52,7 +38,9 @@ def test_metrics_count_what_happened(guarded):
 
 def test_the_dashboard_and_the_docs_name_exactly_the_metrics_that_exist(guarded):
     refusal(guarded.frontend.inference.Generate, request())
-    exported = {sample.name for sample in scrape(guarded) if not sample.name.endswith("_created")}
+    exported = {
+        sample.name for sample in scrape(guarded.metrics_port) if not sample.name.endswith("_created")
+    }
     dashboard = json.loads((ROOT / "deploy/monitoring/grafana/dashboards/tokenloom.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
     assert set() < set(re.findall(r"(?:tokenloom|process)_\w+", queries)) <= exported
@@ -72,7 +60,7 @@ def test_the_dashboard_and_the_docs_name_exactly_the_metrics_that_exist(guarded)
     ],
     ids=["generate", "score", "embed"],
 )
-def test_one_trace_runs_from_the_caller_through_both_services(guarded, method, work, asked):
+def test_one_trace_runs_from_the_caller_through_both_services(guarded, tiny_model, method, work, asked):
     trace_id, caller_span = work.encode().hex().zfill(32), "00f067aa0ba902b7"
     metadata = [*ADA, ("traceparent", f"00-{trace_id}-{caller_span}-01")]
     getattr(guarded.frontend.inference, method)(asked, metadata=metadata)
@@ -82,8 +70,13 @@ def test_one_trace_runs_from_the_caller_through_both_services(guarded, method, w
         return spans if len(spans) == 2 else None
 
     spans = wait_until(both_spans)
+    operation = {"Generate": "text_completion", "Score": "score", "Embed": "embeddings"}[method]
     outer, inner = spans["tokenloom-frontend"], spans["tokenloom-executor"]
-    assert (outer.name, outer.parent_span_id.hex()) == (method, caller_span)
+    assert (outer.name, outer.parent_span_id.hex()) == (f"{operation} {tiny_model}", caller_span)
     assert (inner.name, inner.parent_span_id) == (f"executor.{work}", outer.span_id)
-    assert b"traced" in outer.SerializeToString()
+    found = {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in outer.attributes}
+    standard = {value for name, value in vars(gen_ai_attributes).items() if name.startswith("GEN_AI_")}
+    assert {key for key in found if key.startswith("gen_ai.")} <= standard
+    assert (found["gen_ai.operation.name"], found["gen_ai.response.id"]) == (operation, "traced")
+    assert found["gen_ai.usage.input_tokens"] > 0 and found["queue_seconds"] > 0
     assert b"secret" not in outer.SerializeToString() + inner.SerializeToString()

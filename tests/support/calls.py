@@ -1,9 +1,12 @@
 """Requests and their outcomes, through the bare stubs."""
 
+import urllib.request
+
 import grpc
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
+from prometheus_client.parser import text_string_to_metric_families
 
 from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
@@ -50,7 +53,9 @@ def read_all(stream, first=()):
 def join(messages):
     """The response that a stream's messages add up to."""
     first = messages[0]
-    whole = pb.GenerateResponse(request_id=first.request_id, model=first.model, seed=first.seed)
+    whole = pb.GenerateResponse(
+        request_id=first.request_id, model=first.model, seed=first.seed, fingerprint=first.fingerprint
+    )
     whole.usage.CopyFrom(messages[-1].usage)
     for delta in (delta for message in messages for delta in message.choices):
         while len(whole.choices) <= delta.index:
@@ -74,3 +79,16 @@ def all_stats(service, **options):
 
 def bearer(token):
     return [("authorization", f"Bearer {token}")]
+
+
+def scrape(metrics_port):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://127.0.0.1:{metrics_port}/metrics", timeout=30) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return [sample for family in families for sample in family.samples]
+
+
+def total(samples, name, **labels):
+    return sum(
+        s.value for s in samples if s.name == f"tokenloom_{name}" and labels.items() <= s.labels.items()
+    )

@@ -21,6 +21,7 @@ from tokenloom_common.transport import MAX_LINK_MESSAGE_BYTES, PROTOCOL_VERSION,
 
 MAX_TOP_LOGPROBS = 20
 MAX_IN_FLIGHT = 8
+QUEUE_SECONDS = 0.25
 # In a script: the sequence gets no further token.
 HOLD = "hold"
 
@@ -47,7 +48,15 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
     """`scripts[request_id]` lists each choice's tokens, HOLDs and RequestErrors. Remove it to go on."""
 
     def __init__(
-        self, host="127.0.0.1", port=0, context_length=512, hidden_size=64, step_seconds=0.001, refusal=None
+        self,
+        host="127.0.0.1",
+        port=0,
+        context_length=512,
+        hidden_size=64,
+        step_seconds=0.001,
+        refusal=None,
+        fingerprint="fp_a",
+        arithmetic="cpu",
     ):
         self.scripts, self.generations, self.questions, self.orders, self.session_requests = (
             {},
@@ -61,14 +70,18 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
         self.obeying = threading.Event()
         self.obeying.set()
         self.answering = True
+        self.new_sessions = []
         self.adapters, self.snapshots = [], set()
         self._model = pb.Model(
             context_length=context_length,
             vocab_size=VOCAB_SIZE,
             hidden_size=hidden_size,
             reproducible=True,
+            max_batch_tokens=512,
+            fingerprints=[fingerprint],
             limits=pb.Limits(max_top_logprobs=MAX_TOP_LOGPROBS),
         )
+        self._arithmetic = arithmetic
         self._step_seconds = step_seconds
         self._streams = []
         self._server = grpc.server(ThreadPoolExecutor(16), options=server_options(MAX_LINK_MESSAGE_BYTES))
@@ -116,7 +129,10 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
         try:
             limits = {"max_in_flight": MAX_IN_FLIGHT, "idle_timeout_seconds": 2}
             welcome = link.Welcome(
-                protocol_version=PROTOCOL_VERSION, model=self._model, session_limits=limits
+                protocol_version=PROTOCOL_VERSION,
+                model=self._model,
+                session_limits=limits,
+                arithmetic=self._arithmetic,
             )
             yield link.LinkResponse(welcome=welcome)
             yield from stream.responses()
@@ -175,6 +191,7 @@ class _Stream:
             for entry in work.sequences:
                 self.running[entry.id] = Running(work, entry.choice, len(entry.output), entry.credit)
         self.sessions |= {session.id: session for session in request.new_sessions}
+        executor.new_sessions += request.new_sessions
         executor.questions += [*request.scorings, *request.embeddings]
         executor.session_requests += request.session_requests
         self.owed += [*request.scorings, *request.embeddings, *request.session_requests]
@@ -209,6 +226,7 @@ class _Stream:
             sequence.started = True
             step.started_ids.append(number)
             step.cached_tokens.append(len(work.prompt) if sequence.choice or at else 1)
+            step.queue_seconds.append(QUEUE_SECONDS)
         if work.HasField("logprobs"):
             top_ids = random.Random(token).sample(range(VOCAB_SIZE), work.logprobs)
             ranks = [-1.0 - rank for rank in range(work.logprobs)]
@@ -230,14 +248,18 @@ class _Stream:
 
     def _answer(self, work, step):
         if isinstance(work, link.SessionRequest):
-            step.session_responses.add(session_id=work.session_id, response={"id": work.request.id})
+            failure = work.refusal if work.HasField("refusal") else None
+            response = {"id": work.request.id, "failure": failure}
+            step.session_responses.add(session_id=work.session_id, response=response)
         elif isinstance(work, link.Scoring):
             rows = [[{"token_id": id, "top": [{"token_id": 40}]} for id in c.ids] for c in work.continuations]
-            step.answers.add(id=work.id, score={"results": [{"tokens": row} for row in rows]})
+            usage = {"prompt_tokens": len(work.prompt), "completion_tokens": sum(map(len, rows))}
+            step.answers.add(id=work.id, score={"results": [{"tokens": row} for row in rows], "usage": usage})
         else:
             size = self.executor._model.hidden_size
             vectors = [{"values": [len(row.ids)] * size} for row in work.inputs]
-            step.answers.add(id=work.id, embed={"embeddings": vectors})
+            usage = {"prompt_tokens": sum(len(row.ids) for row in work.inputs)}
+            step.answers.add(id=work.id, embed={"embeddings": vectors, "usage": usage})
 
 
 def frontend(model, executors, *flags, **options):

@@ -62,7 +62,9 @@ class Intake:
             request = self._new_request(link, embedding, "executor.embed")
             by_mean = embedding.pooling == inference_pb2.POOLING_MEAN
             by_mean |= not embedding.pooling and self._engine.runner.facts.pools_by_mean
-            embed = EmbedWork(request, embedding.id, embedding.inputs, by_mean, embedding.normalize)
+            embed = EmbedWork(
+                request, embedding.id, embedding.inputs, by_mean, embedding.normalize, embedding.dimensions
+            )
             link.work[embedding.id] = embed
             self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
         for new in message.new_sessions:
@@ -74,7 +76,8 @@ class Intake:
             link.work[new.id] = ServedSession(new.id, state, link.results, self.sessions)
         for entry in message.session_requests:
             if isinstance(work := link.work.get(entry.session_id), ServedSession):
-                work.receive(entry.request)
+                refusal = RequestError.from_failure(entry.refusal) if entry.HasField("refusal") else None
+                work.receive(entry.request, refusal)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
             if isinstance(work := link.work.get(sequence_id), GenerationJob):
                 work.grant(credit)
@@ -161,4 +164,4 @@ class Intake:
 def _trace(request: Request, traceparent: str, span: str) -> None:
     attributes: Attributes = {"request_id": request.id, "cached_tokens": request.cached_tokens or 0}
     failure = request.error.reason if request.error else ""
-    TraceSpan(traceparent, span, request.arrived).end(time.monotonic(), attributes, failure)
+    TraceSpan({"traceparent": traceparent}, span, request.arrived).end(time.monotonic(), attributes, failure)

@@ -52,6 +52,7 @@ class FrontendLink:
         for sequence_id, cached_tokens in results.started.items():
             step.started_ids.append(sequence_id)
             step.cached_tokens.append(cached_tokens)
+            step.queue_seconds.append(_queue_seconds(self.work.get(sequence_id)))
         for entry, logprobs in results.logprobs.items():
             step.scores.add(entry=entry, **logprobs._asdict())
         for work_id, ending in results.ended.items():
@@ -78,11 +79,15 @@ class FrontendLink:
         return iter(self._outbox.get, None)
 
 
+def _queue_seconds(work: object) -> float:
+    return work.request.queue_seconds if isinstance(work, GenerationJob | ScoreWork | EmbedWork) else 0.0
+
+
 def _write_ending(step: executor_pb2.Step, work_id: int, work: object, ending: Ending) -> None:
     if isinstance(ending, inference_pb2.ScoreResponse):
-        step.answers.add(id=work_id, score=ending)
+        step.answers.add(id=work_id, score=ending, queue_seconds=_queue_seconds(work))
     elif isinstance(ending, inference_pb2.EmbedResponse):
-        step.answers.add(id=work_id, embed=ending)
+        step.answers.add(id=work_id, embed=ending, queue_seconds=_queue_seconds(work))
     elif not isinstance(ending, RequestError):
         step.finished_ids.append(work_id)
         step.finish_reasons.append(ending)

@@ -17,7 +17,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from tokenloom_common import executor_pb2_grpc, transport
 from tokenloom_common.failures import RequestError
 from tokenloom_common.logs import configure_logs
+from tokenloom_common.reloads import reload_files
 from tokenloom_common.settings import ExecutorSettings
+from tokenloom_common.tls import ServerCertificates
 from tokenloom_common.tracing import configure_tracing
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
@@ -61,7 +63,9 @@ def serve(
     server = grpc.server(ThreadPoolExecutor(GRPC_THREADS), options=options)
     executor_pb2_grpc.add_ExecutorServiceServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    address = transport.listen(server, settings)
+    certificates = ServerCertificates(settings)
+    signal.signal(signal.SIGHUP, lambda *_: reload_files(certificates.reload))
+    address = transport.listen(server, settings, certificates)
     server.start()
     try:
         engine = Engine(build_runner(settings), settings.policy)
@@ -82,6 +86,8 @@ def serve(
         log.info("draining")
         checks.enter_graceful_shutdown()
         service.drain()
+        # Work that crossed the announcement must be waited for too: once begun, it can't go to other weights.
+        time.sleep(WATCH_SECONDS)
         deadline = time.monotonic() + settings.drain_seconds
         watch.until(lambda: time.monotonic() > deadline or not any(link.work for link in list(intake.links)))
         engine.stop()

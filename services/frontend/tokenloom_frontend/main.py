@@ -8,21 +8,19 @@ import sys
 import grpc
 import structlog
 import uvloop
-from grpc_health.v1 import health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2_grpc
 
 from tokenloom_common.failures import StartupError
-from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
 from tokenloom_common.logs import configure_logs
+from tokenloom_common.reloads import reload_files
 from tokenloom_common.settings import FrontendSettings
-from tokenloom_common.tls import executor_credentials
+from tokenloom_common.tls import ExecutorCertificates, ServerCertificates
 from tokenloom_common.tracing import configure_tracing
-from tokenloom_common.transport import listen, server_options
+from tokenloom_common.transport import listen
 from tokenloom_frontend.core.catalog import Catalog
 from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.core.metrics import Metrics
-from tokenloom_frontend.grpc.server import add_services
-from tokenloom_frontend.grpc.standard import Health, Reflection
+from tokenloom_frontend.grpc.server import SERVER_OPTIONS, add_services
+from tokenloom_frontend.grpc.standard import Health, add_reflection
 
 # For the last messages and statuses to leave.
 _STOP_SECONDS = 2.0
@@ -36,8 +34,6 @@ def serve(settings: FrontendSettings) -> None:
     """Returns after SIGTERM or Ctrl-C, once open calls have ended."""
     configure_logs("frontend", settings)
     configure_tracing("frontend", settings)
-    # A bad file is reported now, not after a download.
-    executor_credentials(settings)
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Or every full collection would walk all imported modules, with every stream waiting.
     gc.freeze()
@@ -52,19 +48,23 @@ def serve(settings: FrontendSettings) -> None:
 
 async def _serve(settings: FrontendSettings) -> None:
     changed, stop, hurry = asyncio.Event(), asyncio.Event(), asyncio.Event()
+    certificates, executor_certificates = ServerCertificates(settings), ExecutorCertificates(settings)
     catalog = Catalog(settings, changed.set)
     metrics = Metrics(catalog)
     gate = Gate(settings, metrics)
     health = Health(catalog, gate)
     await health.update()
 
-    server = grpc.aio.server(options=server_options(MAX_MESSAGE_BYTES))
+    server = grpc.aio.server(options=SERVER_OPTIONS)
     add_services(server, catalog, gate)
-    health_pb2_grpc.add_HealthServicer_to_server(health, server)
-    reflection_pb2_grpc.add_ServerReflectionServicer_to_server(Reflection(gate), server)
-    address = listen(server, settings, has_tokens=settings.auth_file is not None)
-    await server.start()
+    health.add_to(server)
+    add_reflection(server, gate)
+    address = listen(server, settings, certificates, has_tokens=settings.auth_file is not None)
     loop = asyncio.get_running_loop()
+    loop.add_signal_handler(
+        signal.SIGHUP, reload_files, gate.reload, certificates.reload, executor_certificates.reload
+    )
+    await server.start()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
 
@@ -74,7 +74,7 @@ async def _serve(settings: FrontendSettings) -> None:
         log.info("listening", address=address)
         async with asyncio.TaskGroup() as tasks:
             duties = [health.follow(changed), gate.watch_readers(), catalog.watch_start()]
-            duties += [model.run() for model in catalog]
+            duties += [model.run(executor_certificates) for model in catalog]
             running = [tasks.create_task(duty) for duty in duties]
             await stop.wait()
             gate.draining = True

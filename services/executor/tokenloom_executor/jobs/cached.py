@@ -92,6 +92,7 @@ class CachedJob(Job[Progress]):
                 self.request.stats.queue_seconds.observe(time.monotonic() - self.request.arrived)
             if self.request.cached_tokens is None:
                 self.request.cached_tokens = self.cached_tokens
+                self.request.queue_seconds = time.monotonic() - self.request.arrived
         return admission
 
     def plan(self, step: Step) -> Progress | None:

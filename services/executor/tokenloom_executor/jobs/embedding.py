@@ -13,7 +13,16 @@ from tokenloom_executor.scheduling.step import Step
 
 
 class EmbedWork(Multipart[inference_pb2.EmbedResponse]):
-    def __init__(self, request: Request, work_id: int, inputs: Parts, by_mean: bool, normalize: bool) -> None:
+    def __init__(
+        self,
+        request: Request,
+        work_id: int,
+        inputs: Parts,
+        by_mean: bool,
+        normalize: bool,
+        dimensions: int = 0,
+    ) -> None:
+        self.dimensions = dimensions or request.scheduler.limits.hidden_size
         self._inputs, self.by_mean, self.normalize = inputs, by_mean, normalize
         request.flow.promised_tokens = max(len(each.ids) for each in inputs)
         super().__init__(request, work_id, len(inputs), inference_pb2.EmbedResponse())
@@ -30,7 +39,7 @@ class _InputJob(CachedJob):
         self._pooled = len(tokens) if work.by_mean else 1
         super().__init__(work.request, work.id, tokens, len(tokens), len(tokens) - self._pooled)
         self._work, self._vector = work, work.response.embeddings.add()
-        self._total = np.zeros(self.request.scheduler.limits.hidden_size)
+        self._total = np.zeros(work.dimensions)
 
     def output_room(self, step: Step) -> int:
         return step.rows_left if step.fits(self.cache) else 0
@@ -39,7 +48,7 @@ class _InputJob(CachedJob):
         return step.add_read(SumStates(state, count))
 
     def take_outputs(self, output: StepOutput, first: int, count: int) -> None:
-        self._total += output.reads[first]
+        self._total += output.reads[first][: self._work.dimensions]
         if not np.isfinite(self._total).all():
             self.fail_not_finite()
         elif self.next_output == len(self.tokens):

@@ -36,6 +36,8 @@ class Request:
     # What the first job to be admitted found in the cache. The others find what that one computed.
     cached_tokens: int | None = None
     arrived: float = field(default_factory=time.monotonic)
+    # From then until its first job was admitted.
+    queue_seconds: float = 0.0
     error: RequestError | None = None
     # Called when the last job has closed.
     cleanups: list[Callable[[], object]] = field(default_factory=list)

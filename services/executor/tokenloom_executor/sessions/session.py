@@ -39,7 +39,8 @@ class ServedSession:
         # Queues with a request to start, the one that has waited longest first.
         self.pending: dict[CommandQueue, None] = {}
 
-    def receive(self, message: session_pb2.OpenRequest) -> None:
+    def receive(self, message: session_pb2.OpenRequest, refusal: RequestError | None = None) -> None:
+        """`refusal` is the frontend's, for a request that its tenant may not make."""
         if self not in self._registry.open:
             return
         queue = self._queues.get(message.queue) or CommandQueue(self, self.state, message.queue)
@@ -49,6 +50,7 @@ class ServedSession:
             self._check(command)
         except RequestError as error:
             command.refusal = error
+        command.refusal = refusal or command.refusal
         if command.named:
             self.history.open(message.id)
         if len(self._queues) < MAX_QUEUES:

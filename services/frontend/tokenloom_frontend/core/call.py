@@ -11,30 +11,38 @@ from typing import Any
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError
 from tokenloom_common.field_checks import check_name
+from tokenloom_frontend.core.budget import Holding
 from tokenloom_frontend.core.metrics import Metrics
+from tokenloom_frontend.core.records import CallFacts
+from tokenloom_frontend.core.tenants import Account
 
 # How a door sends one message of a stream. It waits while the client isn't reading.
 Writer = Callable[[Any], Awaitable[None]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Caller:
-    """The two headers that a door passes on."""
+    """Whose call a door is serving. `Gate.receive` makes it."""
 
-    authorization: str = field(default="", repr=False)
-    traceparent: str = ""
+    account: Account
+    holding: Holding
+    authorization: str = field(repr=False)
+    # The W3C trace context's headers.
+    trace_context: dict[str, str]
+    # Whether the call has reached `Gate.admit`, which logs and counts it.
+    recorded: bool = False
 
 
 class Call:
-    def __init__(self, request_id: str, metrics: Metrics) -> None:
+    def __init__(self, request_id: str, caller: Caller, metrics: Metrics) -> None:
         self.request_id = request_id
+        self.account = caller.account
+        self.holding = caller.holding
         self.metrics = metrics
         self.started = time.monotonic()
-        self.tenant = ""
         self.traceparent = ""
         # For the log, the metrics and the trace.
-        self.usage = inference_pb2.Usage()
-        self.failure = ""
+        self.facts = CallFacts(request_id, caller.account.name)
         # Ends the call's work early, so that it delivers what it has and then the error.
         self.on_interrupt: Callable[[RequestError], None] | None = None
         self.interruption: RequestError | None = None
@@ -42,9 +50,16 @@ class Call:
         self.writing_since: float | None = None
         self._task = asyncio.current_task()
 
+    def bill(self, usage: inference_pb2.Usage, prepaid: int) -> None:
+        """Counts work that has ended. `prepaid` tokens were taken from the quota while it ran."""
+        self.account.spend(usage.prompt_tokens + usage.completion_tokens - prepaid)
+        counts = {field.name: count for field, count in usage.ListFields()}
+        self.facts.usage.update(counts)
+        self.metrics.count_tokens(self.account.name, counts)
+
     def cache_scope(self, salt: str) -> bytes:
         check_name(salt, "cache_salt")
-        return hashlib.sha256(json.dumps([self.tenant, salt]).encode()).digest()
+        return hashlib.sha256(json.dumps([self.account.name, salt]).encode()).digest()
 
     def interrupt(self, error: RequestError) -> None:
         self.interruption = error

@@ -10,8 +10,9 @@ from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_common.settings import FrontendSettings
+from tokenloom_common.tls import ExecutorCertificates
+from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.discovery import Target, targets_by_model
-from tokenloom_frontend.executors.peer import Dialer
 from tokenloom_frontend.executors.pool import ExecutorPool
 from tokenloom_frontend.executors.routing import PrefixRouter, Router
 from tokenloom_frontend.text.loading import load_text
@@ -62,12 +63,12 @@ class ServedModel:
             answer.stats.model = self.name
         return answers
 
-    async def run(self) -> None:
+    async def run(self, certificates: ExecutorCertificates) -> None:
         loaded: Future[TextModel] = Future()
         # A daemon, so that a long download can't hold up an exit.
         threading.Thread(target=self._load, args=[loaded], daemon=True).start()
         self._text = await asyncio.wrap_future(loaded)
-        await self.pool.run(Dialer(self.settings, self._text))
+        await self.pool.run(Dialer(self.settings, self._text, certificates))
 
     def _load(self, loaded: Future[TextModel]) -> None:
         if loaded.set_running_or_notify_cancel():

@@ -1,6 +1,10 @@
 """The calls of InferenceService."""
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from google.protobuf.message import Message
 
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
@@ -12,15 +16,19 @@ from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.core.jobs.generation import GenerateJob
 from tokenloom_frontend.core.jobs.pacer import Pacer
 from tokenloom_frontend.core.jobs.unary import UnaryJob
-from tokenloom_frontend.core.workers import Workers
+from tokenloom_frontend.core.tenants import Account
 from tokenloom_frontend.text.limits import check_count
+
+Answer = TypeVar("Answer", bound=Message)
+
+_CAPABILITIES = (pb.CAPABILITY_GENERATE, pb.CAPABILITY_EMBED, pb.CAPABILITY_SESSIONS)
 
 
 class InferenceCalls:
     def __init__(self, catalog: Catalog, gate: Gate) -> None:
         self._catalog = catalog
         self._gate = gate
-        self._workers = Workers()
+        self._workers = gate.workers
         self._pacer = Pacer()
 
     async def generate(self, request: pb.GenerateRequest, caller: Caller) -> pb.GenerateResponse:
@@ -32,7 +40,7 @@ class InferenceCalls:
             if generation.error is not None:
                 if not request.return_partial:
                     raise generation.error
-                call.failure = generation.error.reason
+                call.facts.failure = generation.error.reason
                 response.failure.CopyFrom(generation.error.to_failure())
             return response
 
@@ -50,20 +58,17 @@ class InferenceCalls:
 
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         with self._gate.admit(caller, "Score", request.request_id) as call:
-            model = self._catalog.find(request.model)
-            work = await self._workers.admit(request, requests.scoring, model, call)
-            response = (await UnaryJob(model, call, work).run()).score
-            call.usage = response.usage
-            await self._workers.run(response.ByteSize(), lambda: _add_pieces(response, model))
+            model = self._begin(request, call)
+            job = UnaryJob(model, call, await self._workers.read(request, requests.scoring, model, call))
+            response = (await job.run()).score
+            await self._workers.build(job.answer_bytes, lambda: _add_pieces(response, model))
             return response
 
     async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         with self._gate.admit(caller, "Embed", request.request_id) as call:
-            model = self._catalog.find(request.model)
-            work = await self._workers.admit(request, requests.embedding, model, call)
-            response = (await UnaryJob(model, call, work).run()).embed
-            call.usage = response.usage
-            return response
+            model = self._begin(request, call)
+            work = await self._workers.read(request, requests.embedding, model, call)
+            return (await UnaryJob(model, call, work).run()).embed
 
     async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
         with self._gate.admit(caller, "Rerank", request.request_id):
@@ -71,28 +76,48 @@ class InferenceCalls:
             raise RequestError("UNSUPPORTED", f"{model.name} can't rerank: it generates, scores and embeds")
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
-        with self._gate.admit(caller, "Tokenize"):
+        with self._gate.admit(caller, "Tokenize") as call:
             model = self._catalog.find(request.model)
-            return await self._workers.admit(request, _tokenize, model)
+            return await self._answer(request, _tokenize, model, call)
 
     async def detokenize(self, request: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
-        with self._gate.admit(caller, "Detokenize"):
+        with self._gate.admit(caller, "Detokenize") as call:
             model = self._catalog.find(request.model)
-            return await self._workers.admit(request, _detokenize, model)
+            return await self._answer(request, _detokenize, model, call)
 
     async def list_models(self, request: pb.ListModelsRequest, caller: Caller) -> pb.ListModelsResponse:
         with self._gate.admit(caller, "ListModels", kind="look"):
             known = [model for model in self._catalog if model.pool.welcome is not None]
             if not known:
                 raise RequestError("NOT_READY", "no executor has been ready yet")
-            return pb.ListModelsResponse(models=await asyncio.gather(*map(_describe, known)))
+            described = await asyncio.gather(*(_describe(model, caller.account) for model in known))
+            return pb.ListModelsResponse(models=described)
+
+    def _begin(
+        self, request: pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest, call: Call
+    ) -> ServedModel:
+        model = self._catalog.find(request.model)
+        call.facts.describe(request, model.name)
+        # Its job checks again. This spares a tenant that is over its quota the work on the text.
+        call.account.check_tokens()
+        return model
+
+    async def _answer(
+        self, request: Message, work: Callable[..., Answer], model: ServedModel, call: Call
+    ) -> Answer:
+        """For a call that needs no executor."""
+        call.facts.model = model.name
+        response = await self._workers.read(request, work, model)
+        # It is held as a message and as bytes until the client has read it.
+        call.holding.grow(2 * response.ByteSize())
+        return response
 
     async def _prepare(self, request: pb.GenerateRequest, call: Call, pacer: Pacer | None) -> GenerateJob:
-        model = self._catalog.find(request.model)
-        work, assemblers = await self._workers.admit(request, requests.generation, model, call)
+        model = self._begin(request, call)
+        work, assemblers = await self._workers.read(request, requests.generation, model, call)
         if pacer is None:
             limits.check_answer_size(work, len(assemblers), model.info)
-        return GenerateJob(model, call, work, assemblers, pacer)
+        return GenerateJob(model, call, work, assemblers, pacer, self._workers)
 
 
 def _add_pieces(response: pb.ScoreResponse, model: ServedModel) -> None:
@@ -108,8 +133,10 @@ def _vocab_size(model: ServedModel) -> int:
 
 
 def _tokenize(request: pb.TokenizeRequest, model: ServedModel) -> pb.TokenizeResponse:
+    check_count("prompt", len(request.prompt.tokens.ids), limits.MAX_IDS, "ids")
     check_ids(request.prompt.tokens.ids, _vocab_size(model), "prompt")
-    encoded = model.text.encode(request.prompt, "prompt")
+    limits.check_chats([request.prompt], "prompt")
+    encoded = model.text.encode(request.prompt, "prompt", limits.MAX_IDS)
     return pb.TokenizeResponse(token_ids=encoded.ids, rendered=encoded.rendered)
 
 
@@ -119,11 +146,13 @@ def _detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> pb.Detoken
     return pb.DetokenizeResponse(text=model.text.decode(request.token_ids, request.keep_special_tokens))
 
 
-async def _describe(model: ServedModel) -> pb.Model:
+async def _describe(model: ServedModel, account: Account) -> pb.Model:
     described = pb.Model()
     described.CopyFrom(model.info)
     described.name = model.name
     described.eos_token_ids[:] = model.text.eos_ids
+    described.fingerprints[:] = model.pool.fingerprints
+    described.capabilities[:] = sorted([*_CAPABILITIES, *model.text.capabilities])
     described.limits.max_message_bytes = MAX_MESSAGE_BYTES
     described.limits.max_choices = limits.MAX_CHOICES
     described.limits.max_inputs = limits.MAX_INPUTS
@@ -131,5 +160,5 @@ async def _describe(model: ServedModel) -> pb.Model:
     welcomes = [peer.tokens.welcome for peer in model.pool.ready if peer.tokens.welcome]
     described.reproducible &= all(welcome.model.reproducible for welcome in welcomes)
     adapters = [set(found.adapters) for found in (await model.pool.discover()).values()]
-    described.adapters[:] = sorted(set.intersection(*adapters)) if adapters else []
+    described.adapters[:] = sorted(filter(account.may_use, set.intersection(*adapters))) if adapters else []
     return described

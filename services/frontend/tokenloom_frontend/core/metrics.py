@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, start_http_server
@@ -45,19 +45,29 @@ class Metrics:
         self.first_token_seconds = Histogram()
         self.token_gap_seconds = Histogram()
         self.in_flight = Gauge("tokenloom_requests_in_flight", "Admitted calls.", registry=registry)
+        self.bytes_in_flight = Gauge(
+            "tokenloom_bytes_in_flight", "What calls hold of the byte budget.", registry=registry
+        )
         counter = partial(Counter, namespace="tokenloom", registry=registry)
         self.resubmissions = counter("resubmissions", "Requests that lost an executor.")
         self._requests = counter("requests", "Calls that have ended.", ["method"])
         self._failures = counter("failures", "Calls that failed.", ["reason"])
         usage = inference_pb2.Usage.DESCRIPTOR.fields_by_name
-        self._tokens = {name: counter(name, f"Usage.{name} of the calls that have ended.") for name in usage}
+        self._tokens = {name: counter(name, f"The sum of Usage.{name}.", ["tenant"]) for name in usage}
 
-    def count_call(self, method: str, failure: str, usage: inference_pb2.Usage) -> None:
+    def add_tenants(self, tenants: Iterable[str]) -> None:
+        """A counter that first appears with a count loses it to Prometheus's `rate` and `increase`."""
+        for tenant in tenants:
+            self.count_tokens(tenant, dict.fromkeys(self._tokens, 0))
+
+    def count_call(self, method: str, failure: str) -> None:
         self._requests.labels(method).inc()
         if failure:
             self._failures.labels(failure).inc()
-        for field, count in usage.ListFields():
-            self._tokens[field.name].inc(count)
+
+    def count_tokens(self, tenant: str, usage: Mapping[str, int]) -> None:
+        for name, count in usage.items():
+            self._tokens[name].labels(tenant).inc(count)
 
     def serve(self, host: str, port: int) -> None:
         check_port(host, port)

@@ -4,7 +4,7 @@ import secrets
 
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_common import executor_pb2
-from tokenloom_common.failures import bad_field
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_common.field_checks import check_adapter, check_at_most, check_enum, check_ids, check_sampling
 from tokenloom_frontend.core import limits
 from tokenloom_frontend.core.call import Call
@@ -20,27 +20,31 @@ def generation(
     info, stopping = model.info, request.stopping
     check_sampling(request.sampling, info.vocab_size)
     check_adapter(request.adapter)
-    check_enum(request.priority, common_pb2.Priority, "priority")
+    call.account.check_adapter(request.adapter)
+    priority = _priority(request.priority, call)
     check_at_most(request.n, limits.MAX_CHOICES, "n")
     check_at_most(request.logprobs, info.limits.max_top_logprobs, "logprobs")
     if stopping.HasField("max_tokens"):
         if not stopping.max_tokens:
             raise bad_field("stopping.max_tokens", "must be at least 1, or unset")
         check_at_most(stopping.min_tokens, stopping.max_tokens, "stopping.min_tokens")
-    ending_ids = _ending_ids(stopping, model)
+    check_count("stopping.token_ids", len(stopping.token_ids), limits.MAX_STOP_IDS, "ids")
+    check_ids(stopping.token_ids, info.vocab_size, "stopping.token_ids")
     room = info.context_length - 1
     limits.check_fits(len(request.prompt.tokens.ids), room, info, "prompt")
+    limits.check_chats([request.prompt], "prompt")
     task = model.text.prepare(request, room)
     limits.check_tokens(task.prompt, room, info, "prompt")
     work = executor_pb2.Generation(
         request_id=call.request_id,
         prompt=task.prompt,
-        sampling=request.sampling,
+        sampling=model.text.sampling(request.sampling),
         max_tokens=stopping.max_tokens or None,
         min_tokens=stopping.min_tokens,
-        ending_ids=ending_ids,
+        ending_ids=_ending_ids(stopping, model, task.turn_end_ids),
         logprobs=request.logprobs if request.HasField("logprobs") else None,
-        priority=request.priority,
+        priority=priority,
+        tenant=call.account.to_proto(),
         cache_scope=call.cache_scope(request.cache_salt),
         adapter=request.adapter if request.adapter.name else None,
         grammar=task.grammar,
@@ -55,17 +59,20 @@ def generation(
 def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call) -> executor_pb2.Scoring:
     info, text = model.info, model.text
     check_adapter(request.adapter)
-    check_enum(request.priority, common_pb2.Priority, "priority")
+    call.account.check_adapter(request.adapter)
+    priority = _priority(request.priority, call)
     check_at_most(request.top_logprobs, info.limits.max_top_logprobs, "top_logprobs")
     _check_inputs(len(request.continuations), "continuations")
     if request.append_eos and not text.eos_ids:
         raise bad_field("append_eos", "can't be set: the model has no end-of-sequence token")
+    limits.check_chats([request.prompt], "prompt")
     work = executor_pb2.Scoring(
         request_id=call.request_id,
         prompt=_encode(request.prompt, info.context_length - 1, model, "prompt"),
         top_logprobs=request.top_logprobs,
         adapter=request.adapter if request.adapter.name else None,
-        priority=request.priority,
+        priority=priority,
+        tenant=call.account.to_proto(),
         cache_scope=call.cache_scope(request.cache_salt),
         traceparent=call.traceparent,
     )
@@ -87,19 +94,29 @@ def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call)
 
 def embedding(request: inference_pb2.EmbedRequest, model: ServedModel, call: Call) -> executor_pb2.Embedding:
     check_enum(request.pooling, inference_pb2.Pooling, "pooling")
-    check_enum(request.priority, common_pb2.Priority, "priority")
+    priority = _priority(request.priority, call)
     _check_inputs(len(request.inputs), "inputs")
+    check_at_most(request.dimensions, model.info.hidden_size, "dimensions")
+    if request.pooling == inference_pb2.POOLING_FIRST:
+        problem = "pooling can't be POOLING_FIRST: that is for encoders, and only decoders are served"
+        raise RequestError("UNSUPPORTED", problem, field="pooling")
+    if request.prompt_name:
+        problem = "prompt_name isn't supported: put the checkpoint's prefix in each input"
+        raise RequestError("UNSUPPORTED", problem, field="prompt_name")
+    limits.check_chats(request.inputs, "inputs")
     work = executor_pb2.Embedding(
+        dimensions=request.dimensions,
         request_id=call.request_id,
         pooling=request.pooling,
         normalize=request.normalize or not request.HasField("normalize"),
-        priority=request.priority,
+        priority=priority,
+        tenant=call.account.to_proto(),
         cache_scope=call.cache_scope(request.cache_salt),
         traceparent=call.traceparent,
     )
-    total = 0
+    total, encode = 0, _encode_start if request.truncate else _encode
     for index, prompt in enumerate(request.inputs):
-        ids = _encode(prompt, model.info.context_length, model, f"inputs[{index}]")
+        ids = encode(prompt, model.info.context_length, model, f"inputs[{index}]")
         check_count("inputs", total := total + len(ids), limits.MAX_INPUT_TOKENS, "tokens in all")
         work.inputs.add(ids=ids)
     return work
@@ -112,17 +129,37 @@ def _encode(prompt: inference_pb2.Prompt, room: int, model: ServedModel, field: 
     return ids
 
 
+def _encode_start(prompt: inference_pb2.Prompt, room: int, model: ServedModel, field: str) -> list[int]:
+    """Cuts as transformers does: the end goes, but for what the tokenizer puts after every text."""
+    text, chars = prompt.text, 8 * room
+    while True:
+        # Only as much of a long text is encoded as it takes. The cut's own tokens then fall far outside.
+        part = inference_pb2.Prompt(text=text[:chars]) if chars < len(text) else prompt
+        ids = model.text.encode(part, field, limits.MAX_IDS).ids
+        if part is prompt or len(ids) > 2 * room:
+            break
+        chars *= 2
+    if len(ids) > room:
+        trailing = model.text.trailing_ids if text else []
+        ids = [*ids[: room - len(trailing)], *trailing]
+    limits.check_tokens(ids, room, model.info, field)
+    return ids
+
+
+def _priority(asked: common_pb2.Priority, call: Call) -> common_pb2.Priority:
+    check_enum(asked, common_pb2.Priority, "priority")
+    return call.account.priority(asked)
+
+
 def _check_inputs(count: int, field: str) -> None:
     if not count:
         raise bad_field(field, "must have at least one entry")
     check_count(field, count, limits.MAX_INPUTS, "entries")
 
 
-def _ending_ids(stopping: inference_pb2.Stopping, model: ServedModel) -> list[int]:
+def _ending_ids(stopping: inference_pb2.Stopping, model: ServedModel, turn_ends: frozenset[int]) -> list[int]:
     text = model.text
-    check_count("stopping.token_ids", len(stopping.token_ids), limits.MAX_STOP_IDS, "ids")
-    check_ids(stopping.token_ids, model.info.vocab_size, "stopping.token_ids")
-    ids = {*stopping.token_ids, *(() if stopping.ignore_eos else text.eos_ids)}
+    ids = {*stopping.token_ids, *(() if stopping.ignore_eos else turn_ends.union(text.eos_ids))}
     barred = ids.union(text.missing_ids)
     if stopping.min_tokens and all(token_id in barred for token_id in range(len(text.pieces))):
         raise bad_field("stopping.token_ids", "holds every token, which leaves none to reach min_tokens with")

@@ -1,9 +1,11 @@
 """The call of SessionService."""
 
 import asyncio
+from functools import partial
 
 from tokenloom.v1 import session_pb2
 from tokenloom_common.failures import RequestError
+from tokenloom_common.field_checks import MAX_NAME_LENGTH
 from tokenloom_frontend.core.call import Caller, Writer
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
@@ -18,17 +20,30 @@ class SessionCalls:
 
     async def open(self, reader: Reader, caller: Caller, writer: Writer) -> None:
         with self._gate.admit(caller, "Open") as call:
+            call.account.check_tokens()
             # The first request says which executor the session must live on.
-            first = await self._read_first(reader)
-            if first is None:
+            if (request := await self._read_first(reader)) is None:
                 return
-            model = self._catalog.find(first.start.model)
-            if first.HasField("start"):
-                first.start.ClearField("model")
-            link = (await _choose(model, call.tenant, first.start.near_snapshot)).bulk
-            assert link.welcome is not None
-            relay = SessionRelay(call, link, link.welcome.session_limits.max_in_flight)
-            await relay.run(first, reader, writer)
+            model = self._catalog.find(request.start.model)
+            if request.HasField("start"):
+                request.start.ClearField("model")
+            peer = await _choose(model, call.account.name, request.start.near_snapshot[: MAX_NAME_LENGTH + 1])
+            facts = call.facts
+            facts.model, facts.executor, facts.fingerprint = (
+                model.name,
+                peer.address,
+                peer.identity.fingerprint,
+            )
+            first = [request]
+            del request
+            await SessionRelay(call, peer.bulk).run(first, partial(self._read_next, reader, caller), writer)
+
+    async def _read_next(self, reader: Reader, caller: Caller) -> session_pb2.OpenRequest | None:
+        """A session can last for ever, so it must not outlive its token."""
+        request = await reader()
+        if request is not None and self._gate.access.identify(caller.authorization) is not caller.account:
+            raise RequestError("BAD_TOKEN", "the session's token is now another tenant's")
+        return request
 
     async def _read_first(self, reader: Reader) -> session_pb2.OpenRequest | None:
         """No executor knows of the session yet, so none would end it for being idle."""

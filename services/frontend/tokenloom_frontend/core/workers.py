@@ -7,32 +7,41 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from tokenloom_common.failures import RequestError
-
 Result = TypeVar("Result")
 
 _LARGE_BYTES = 64 << 10
-_MAX_QUEUED_BYTES = 256 << 20
+# Of the memory that a message takes. One of the first size is built in about a millisecond.
+_TINY_OUTPUT_BYTES = 128 << 10
+_LARGE_OUTPUT_BYTES = 16 << 20
 
 
 class Workers:
+    """The byte budget bounds their queues."""
+
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(4, "text")
         # Apart, so that no short prompt queues behind long ones, and alone, to bound the memory they take.
         self._large = ThreadPoolExecutor(1, "long-text")
-        self._queued_bytes = 0
+        self._output = ThreadPoolExecutor(1, "output")
 
-    async def admit(self, request: Message, work: Callable[..., Result], *arguments: object) -> Result:
-        """Runs work(request, *arguments), unless too many bytes of other requests are already waiting."""
-        size = request.ByteSize()
-        if size > _LARGE_BYTES and self._queued_bytes + size > _MAX_QUEUED_BYTES:
-            raise RequestError("OVERLOADED", f"{self._queued_bytes} bytes of requests are waiting to be read")
-        self._queued_bytes += size
-        try:
-            return await self.run(size, lambda: work(request, *arguments))
-        finally:
-            self._queued_bytes -= size
+    async def read(self, request: Message, work: Callable[..., Result], *arguments: object) -> Result:
+        """Runs work(request, *arguments)."""
+        return await self.run(request.ByteSize(), lambda: work(request, *arguments))
 
     async def run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
-        threads = self._large if input_bytes > _LARGE_BYTES else self._small
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return await _run_on(self._large if input_bytes > _LARGE_BYTES else self._small, work)
+
+    async def build(self, output_bytes: int, work: Callable[[], Result]) -> Result:
+        """For a message to the client. A stream's never waits behind a long prompt."""
+        if output_bytes <= _TINY_OUTPUT_BYTES:
+            return work()
+        return await _run_on(self._large if output_bytes > _LARGE_OUTPUT_BYTES else self._output, work)
+
+
+async def _run_on(threads: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    # A cancelled entry stays in the threads' queue until its turn, and must not keep its request alive.
+    box = [work]
+    try:
+        return await asyncio.get_running_loop().run_in_executor(threads, lambda: box[0]())
+    finally:
+        box.clear()

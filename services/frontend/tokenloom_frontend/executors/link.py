@@ -6,7 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 import structlog
@@ -14,29 +14,42 @@ import structlog
 from tokenloom_common import executor_pb2
 from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
 from tokenloom_common.transport import PROTOCOL_VERSION, protocol_mismatch
+from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.receiver import Receiver, deliver
 
 _METHOD = "/tokenloom.executor.v1.ExecutorService/Link"
 _RETRY_SECONDS = 0.1
 # Each try sends the whole token table, and a refusal is unlikely to change.
 _RETRY_REFUSED_SECONDS = 5.0
+# For calls on a replaced channel, which would otherwise be cancelled.
+_CLOSE_SECONDS = 10.0
 _BATCH_BYTES = 1 << 20
 
 log = structlog.get_logger()
 
 
+class Identity(NamedTuple):
+    """Of an executor's weights, and of what else decides its bits."""
+
+    fingerprint: str = ""
+    arithmetic: str = ""
+
+
 class ExecutorLink:
     def __init__(
-        self, channel: grpc.aio.Channel, address: str, hello: bytes, on_change: Callable[[], None]
+        self, dialer: Dialer, address: str, name: str, hello: bytes, on_change: Callable[[], None]
     ) -> None:
+        """`name` is the HOST:PORT that led to `address`."""
+        self.identity = Identity()
         # Set while the stream is open.
         self.welcome: executor_pb2.Welcome | None = None
         self.draining = False
         # Why the last handshake was refused, if it was.
         self.refusal = ""
         self.receivers: dict[int, Receiver] = {}
-        self._open: Any = channel.stream_stream(_METHOD, None, executor_pb2.LinkResponse.FromString)
-        self._address = address
+        self.channel = dialer.dial(address, name)
+        self._dialer, self._address, self._name = dialer, address, name
+        self._credentials = dialer.certificates.credentials
         self._hello = hello
         self._on_change = on_change
         self._ids = itertools.count(1)
@@ -80,10 +93,15 @@ class ExecutorLink:
                 logged = problem
             self._reset()
             await asyncio.sleep(_RETRY_REFUSED_SECONDS if self.refusal else _RETRY_SECONDS)
+            # A channel keeps the certificates that it was made with. A link that works needs no new ones.
+            if self._credentials is not self._dialer.certificates.credentials:
+                self._credentials = self._dialer.certificates.credentials
+                old, self.channel = self.channel, self._dialer.dial(self._address, self._name)
+                await old.close(_CLOSE_SECONDS)
 
     async def _converse(self) -> str:
         """Returns what ended the stream."""
-        call = self._open()
+        call: Any = self.channel.stream_stream(_METHOD, None, executor_pb2.LinkResponse.FromString)()
         self._post(self._hello)
         writer = asyncio.create_task(self._write(call))
         try:
@@ -95,6 +113,9 @@ class ExecutorLink:
                     self.draining = True
                 elif (version := response.welcome.protocol_version) == PROTOCOL_VERSION:
                     self.welcome, self.refusal = response.welcome, ""
+                    self.identity = Identity(
+                        "".join(self.welcome.model.fingerprints), self.welcome.arithmetic
+                    )
                 else:
                     self.refusal = protocol_mismatch(PROTOCOL_VERSION, version)
                     return self.refusal

@@ -8,49 +8,11 @@ import grpc
 
 from tokenloom_common import executor_pb2, executor_pb2_grpc
 from tokenloom_common.failures import RequestError
-from tokenloom_common.settings import FrontendSettings
 from tokenloom_common.statuses import from_status
-from tokenloom_common.tls import executor_credentials
-from tokenloom_common.transport import PROTOCOL_VERSION, keepalive_options
-from tokenloom_frontend.executors.link import ExecutorLink
-from tokenloom_frontend.text.model import TextModel
+from tokenloom_frontend.executors.dialer import Dialer
+from tokenloom_frontend.executors.link import ExecutorLink, Identity
 
 _QUERY_SECONDS = 8.0
-
-
-class Dialer:
-    """What all links to one model's executors have in common."""
-
-    def __init__(self, settings: FrontendSettings, text: TextModel) -> None:
-        hello = executor_pb2.Hello(
-            protocol_version=PROTOCOL_VERSION,
-            config_digest=text.config_digest,
-            token_count=len(text.pieces),
-            missing_token_ids=text.missing_ids,
-        )
-        self.bulk_hello = executor_pb2.LinkRequest(hello=hello).SerializeToString()
-        hello.token_pieces.extend(text.pieces)
-        hello.special_token_ids.extend(text.special_ids)
-        self.tokens_hello = executor_pb2.LinkRequest(hello=hello).SerializeToString()
-        self._credentials = executor_credentials(settings)
-        self._options: list[tuple[str, int | str]] = [
-            # An answer's size is limited where it is asked for. A limit here would end everyone's link.
-            ("grpc.max_receive_message_length", -1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 500),
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            # Each channel gets a connection of its own.
-            ("grpc.use_local_subchannel_pool", 1),
-            *keepalive_options(settings.executor_timeout_seconds),
-        ]
-
-    def dial(self, address: str, name: str) -> grpc.aio.Channel:
-        """The executor's certificate must be for `name`, the HOST:PORT that led to `address`."""
-        if self._credentials is None:
-            return grpc.aio.insecure_channel(address, self._options)
-        options = [*self._options, ("grpc.ssl_target_name_override", name)]
-        return grpc.aio.secure_channel(address, self._credentials, options)
 
 
 class Peer:
@@ -60,14 +22,18 @@ class Peer:
         self.listed = True
         # Unary calls in flight. Closing the channel would cancel the tasks that wait for them.
         self.open_calls = 0
-        self._channels = [dialer.dial(address, name) for _ in range(2)]
-        self.tokens = ExecutorLink(self._channels[0], address, dialer.tokens_hello, on_change)
-        self.bulk = ExecutorLink(self._channels[1], address, dialer.bulk_hello, on_change)
-        self._stub = executor_pb2_grpc.ExecutorServiceStub(self._channels[1])
+        self.tokens = ExecutorLink(dialer, address, name, dialer.tokens_hello, on_change)
+        self.bulk = ExecutorLink(dialer, address, name, dialer.bulk_hello, on_change)
 
     @property
     def ready(self) -> bool:
-        return self.listed and self.tokens.ready and self.bulk.ready
+        # For a moment after a restart, one link may still be to the old process.
+        linked = self.tokens.ready and self.bulk.ready and self.tokens.identity == self.bulk.identity
+        return self.listed and linked
+
+    @property
+    def identity(self) -> Identity:
+        return self.tokens.identity
 
     @property
     def load(self) -> int:
@@ -83,8 +49,8 @@ class Peer:
                 tasks.create_task(self.tokens.run())
                 tasks.create_task(self.bulk.run())
         finally:
-            for channel in self._channels:
-                await channel.close()
+            for link in (self.tokens, self.bulk):
+                await link.channel.close()
 
     async def stats(self) -> executor_pb2.GetStatsResponse:
         """Empty, but for the address, if the executor doesn't answer."""
@@ -110,6 +76,10 @@ class Peer:
         except grpc.aio.AioRpcError as error:
             lost = RequestError("EXECUTOR_LOST", f"executor {self.address} failed: {error.details()}")
             raise from_status(error) or lost from error
+
+    @property
+    def _stub(self) -> "executor_pb2_grpc.ExecutorServiceAsyncStub":
+        return executor_pb2_grpc.ExecutorServiceStub(self.bulk.channel)
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:

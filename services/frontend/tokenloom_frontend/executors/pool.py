@@ -7,8 +7,10 @@ import structlog
 
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import StartupError
+from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.discovery import Target
-from tokenloom_frontend.executors.peer import Dialer, Peer
+from tokenloom_frontend.executors.link import Identity
+from tokenloom_frontend.executors.peer import Peer
 from tokenloom_frontend.executors.routing import Router
 
 _LOOKUP_SECONDS = 1.0
@@ -22,16 +24,30 @@ class ExecutorPool:
         self.ready: list[Peer] = []
         # From the ready executor with the shortest context. It stays when the last executor goes.
         self.welcome: executor_pb2.Welcome | None = None
-        # Called, oldest first, whenever an executor may have become ready.
+        # Called, oldest first, whenever an executor may have come or gone.
         self.waiters: dict[Callable[[], object], None] = {}
         self.router = router
         self._addresses: dict[Target, list[str]] = {target: [] for target in targets}
         self._on_change = on_change
 
-    def choose(self, scope: bytes, prompt: Sequence[int], length: int) -> Peer | None:
-        """A ready executor whose context holds `length` tokens."""
+    def choose(
+        self, scope: bytes, prompt: Sequence[int], length: int, last: Identity | None, same_weights: bool
+    ) -> Peer | None:
+        """A ready executor whose context holds `length` tokens, as like the work's `last` one as can be."""
         peers = [peer for peer in self.ready if peer.ready and peer.context_length >= length]
+        if last is not None:
+            kin = [peer for peer in peers if peer.identity.fingerprint == last.fingerprint]
+            peers = [peer for peer in kin if peer.identity == last] or kin or ([] if same_weights else peers)
         return self.router.choose(peers, scope, prompt) if peers else None
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return sorted({peer.identity.fingerprint for peer in self.ready} - {""})
+
+    def has_only_other_weights(self, fingerprint: str) -> bool:
+        """False while any executor is down, since it may come back with these."""
+        listed = [peer for peer in self.peers.values() if peer.listed]
+        return bool(listed) and all(p.ready and p.identity.fingerprint != fingerprint for p in listed)
 
     async def discover(
         self, snapshot: str = "", tenant: str = ""
@@ -82,15 +98,17 @@ class ExecutorPool:
 
     def _update(self) -> None:
         ready = [peer for peer in self.peers.values() if peer.ready]
-        if ready == self.ready:
-            return
+        if ready != self.ready:
+            self._set_ready(ready)
+        for waiter in list(self.waiters):
+            waiter()
+
+    def _set_ready(self, ready: list[Peer]) -> None:
         for peer in set(self.ready) - set(ready):
             self.router.forget(peer)
         for peer in set(ready) - set(self.ready):
-            log.info("an executor is ready", executor=peer.address)
+            log.info("an executor is ready", executor=peer.address, **peer.identity._asdict())
         self.ready = ready
         if ready:
             self.welcome = min(ready, key=lambda peer: peer.context_length).tokens.welcome
-        for waiter in list(self.waiters):
-            waiter()
         self._on_change()

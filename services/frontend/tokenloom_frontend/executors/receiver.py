@@ -8,7 +8,7 @@ from tokenloom_common.failures import RequestError
 class Receiver:
     """One id's listener. Each kind of work overrides what it can hear. No method may raise."""
 
-    def started(self, cached_tokens: int) -> None:
+    def started(self, cached_tokens: int, queue_seconds: float) -> None:
         """Comes before a sequence's first token on this executor."""
 
     def token(self, token_id: int, scores: executor_pb2.TokenScores | None, now: float) -> None:
@@ -33,9 +33,9 @@ class Receiver:
 def deliver(step: executor_pb2.Step, receivers: dict[int, Receiver], now: float) -> None:
     """Forgets the ids that end. An unknown id was aborted while its results were on their way."""
     find = receivers.get
-    for number, cached_tokens in zip(step.started_ids, step.cached_tokens, strict=True):
+    for number, cached, seconds in zip(step.started_ids, step.cached_tokens, step.queue_seconds, strict=True):
         if receiver := find(number):
-            receiver.started(cached_tokens)
+            receiver.started(cached, seconds)
     scores = {entry.entry: entry for entry in step.scores}
     for entry, (number, token_id) in enumerate(zip(step.sequence_ids, step.token_ids, strict=True)):
         if receiver := find(number):

@@ -2,17 +2,31 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 
+import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from grpc_health.v1 import health, health_pb2
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from tokenloom_common.failures import RequestError
 from tokenloom_frontend.core.catalog import Catalog
 from tokenloom_frontend.core.gate import Gate
-from tokenloom_frontend.grpc.server import SERVICES, RpcContext, abort, caller_of
+from tokenloom_frontend.grpc.arrivals import Arrivals
+from tokenloom_frontend.grpc.decoding import parse_small
+from tokenloom_frontend.grpc.server import (
+    SERVICES,
+    RpcContext,
+    add_handlers,
+    headers_of,
+    read_next,
+    read_only_bytes,
+    write,
+)
 
 SERVICE_NAMES = [service.full_name for service in SERVICES]
+_REFLECTION_NAMES = [reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"]
 
 
 class Health(health.aio.HealthServicer):  # type: ignore[misc]
@@ -22,6 +36,17 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         super().__init__()
         self._catalog = catalog
         self._gate = gate
+        # Its own, since anyone may call: strangers must not take the places of tenants.
+        self._arrivals = Arrivals(2)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        async def check(context: RpcContext) -> None:
+            await write(context, await self.Check(await self._read(context), context))
+
+        async def watch(context: RpcContext) -> None:
+            await self.Watch(await self._read(context), context)
+
+        add_handlers(server, health.SERVICE_NAME, {"Check": check, "Watch": watch})
 
     async def update(self) -> None:
         serving = {model.name: bool(model.pool.ready) and not self._gate.draining for model in self._catalog}
@@ -35,17 +60,34 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
             changed.clear()
             await self.update()
 
+    async def _read(self, context: RpcContext) -> Any:
+        return parse_small(health_pb2.HealthCheckRequest, await read_only_bytes(context, self._arrivals, ""))
 
-class Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
-    def __init__(self, gate: Gate) -> None:
-        super().__init__([*SERVICE_NAMES, health.SERVICE_NAME, reflection.SERVICE_NAME])
-        self._gate = gate
 
-    async def ServerReflectionInfo(self, requests: Any, context: RpcContext) -> AsyncIterator[Any]:
-        try:
-            with self._gate.admit(caller_of(context), "ServerReflectionInfo", kind="look"):
-                pass
-        except RequestError as error:
-            await abort(context, error)
-        async for response in super().ServerReflectionInfo(requests, context):
-            yield response
+def add_reflection(server: grpc.aio.Server, gate: Gate) -> None:
+    """Version 1 is v1alpha under another name, and Python's library has only the latter."""
+    described = FileDescriptorProto.FromString(reflection_pb2.DESCRIPTOR.serialized_pb)
+    described.name, described.package = "grpc/reflection/v1/reflection.proto", "grpc.reflection.v1"
+    described.ClearField("options")
+    for field in (field for message in described.message_type for field in message.field if field.type_name):
+        field.type_name = field.type_name.replace(".v1alpha.", ".v1.")
+    for method in described.service[0].method:
+        method.input_type = method.input_type.replace(".v1alpha.", ".v1.")
+        method.output_type = method.output_type.replace(".v1alpha.", ".v1.")
+    descriptor_pool.Default().Add(described)
+    servicer = reflection.aio.ReflectionServicer([*SERVICE_NAMES, health.SERVICE_NAME, *_REFLECTION_NAMES])
+
+    async def reflect(context: RpcContext) -> None:
+        with gate.receive(headers_of(context), "ServerReflectionInfo") as caller:
+            read = partial(read_next, context, reflection_pb2.ServerReflectionRequest, caller, gate)
+
+            async def requests() -> AsyncIterator[Any]:
+                while (request := await read()) is not None:
+                    yield request
+
+            with gate.admit(caller, "ServerReflectionInfo", kind="look"):
+                async for response in servicer.ServerReflectionInfo(requests(), context):
+                    await write(context, response)
+
+    for name in _REFLECTION_NAMES:
+        add_handlers(server, name, {"ServerReflectionInfo": reflect})
