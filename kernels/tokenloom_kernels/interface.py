@@ -74,6 +74,17 @@ class Heads:
     spaced: bool = False
     # A row has no columns for values. They are its keys, as those are before any norm or rotation.
     keys_as_values: bool = False
+    # Latent attention: the cache holds only keys, and this many elements at the end of each are its value.
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    @property
+    def values(self) -> int:
+        """How many heads of values the cache holds."""
+        return 0 if self.latent else self.keys
 
     @property
     def query_stride(self) -> int:
@@ -86,7 +97,7 @@ class Heads:
     @property
     def columns(self) -> int:
         """Of a row of queries, keys and values."""
-        return self.query_columns + (2 - self.keys_as_values) * self.keys * self.size
+        return self.query_columns + (self.keys + self.values * (not self.keys_as_values)) * self.size
 
 
 @dataclass(frozen=True)
@@ -216,6 +227,33 @@ class Kernels(ABC):
         row, and 0 for a row that sees nothing.
         """
 
+    def pack_heads(self, matrices: Tensor) -> Weight:
+        """Takes a float matrix for each head: [heads, outputs, inputs]."""
+        data = matrices.to(self.device, self.cache_dtype, copy=True).contiguous()
+        return Weight(data, None, WeightFormat(data.dtype), *data.shape[1:])
+
+    @abstractmethod
+    def multiply_heads(self, x: Tensor, weight: Weight) -> Tensor:
+        """[rows, heads * outputs], from [rows, heads, inputs] with any outer strides."""
+
+    @abstractmethod
+    def add_head_adapters(
+        self, y: Tensor, x: Tensor, adapters: Adapters, site: int, width: int, transposed: bool
+    ) -> None:
+        """The adapters' part of `y = multiply_heads(x, ...)`, for a site with `width` outputs for each head.
+
+        A head's matrix is the last of its rows there or, if `transposed`, the transpose of the first.
+        """
+
+    @abstractmethod
+    def join_latents(
+        self, turning: Tensor, absorbed: Tensor, key: Tensor, latent: Tensor, interleaved: bool
+    ) -> Tensor:
+        """Rows for `rotate_and_store`: each head's `turning` and `absorbed` parts, then `key` and `latent`.
+
+        `turning` is [rows, heads, width]. If `interleaved`, it and `key` get their even elements first.
+        """
+
     @abstractmethod
     def route(self, logits: Tensor, router: Router, batch: Batch) -> Routing:
         """Chooses experts by float32 [rows, experts] logits, and sorts the pairs by expert."""
@@ -249,19 +287,18 @@ class Kernels(ABC):
 
     def page_shape(self, heads: Heads) -> tuple[int, int, int]:
         """[keys then values, heads, elements in the set's own order]. ValueError if it can't attend."""
-        return 2, heads.keys, PAGE_SIZE * heads.size
+        return 1 if heads.latent else 2, heads.keys, PAGE_SIZE * heads.size
 
     def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
         shape = (layers, pages, *self.page_shape(heads))
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
-    def by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the whole cache's keys and values, each [layers, pages, slots, heads, head size].
+    def by_slot(self, cache: Tensor) -> Sequence[Tensor]:
+        """Views of the whole cache's keys and any values, each [layers, pages, slots, heads, head size].
 
         A set that doesn't store a page slot by slot overrides it.
         """
-        keys, values = cache.unflatten(-1, (PAGE_SIZE, -1)).transpose(3, 4).unbind(2)
-        return keys, values
+        return torch.unflatten(cache, -1, (PAGE_SIZE, -1)).transpose(3, 4).unbind(2)
 
     def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:
         """Copies pages in every layer. No page is both a source and a target. Never called in `replay`."""

@@ -13,6 +13,7 @@ from .blocks import dequantize
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 from .reference_experts import ReferenceExperts
+from .reference_latent import ReferenceLatent
 from .reference_sampler import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -22,7 +23,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceKernels(ReferenceExperts, Kernels):
+class ReferenceKernels(ReferenceExperts, ReferenceLatent, Kernels):
     name = "reference"
     # torch picks a product's order of summation by its shape.
     reproducible = False
@@ -96,18 +97,19 @@ class ReferenceKernels(ReferenceExperts, Kernels):
             for part in parts[:2]:
                 _rotate(part[..., : rotary.shape[1]], rotary[batch.positions])
         if heads.keys:
-            _store(cache, batch, torch.stack(parts[1:], 1))
+            _store(cache, batch, torch.stack(parts[1 : 2 if heads.latent else 3], 1))
 
     def attend(
         self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None = None
     ) -> Tensor:
-        result = queries.new_zeros(len(queries), heads.queries * heads.size)
+        result = queries.new_zeros(len(queries), heads.queries * heads.value_size)
         for first, end in pairwise(batch.pass_starts.unique_consecutive().tolist()):
             visible = _visible_slots(batch, first, end, heads.window)
             slots = torch.arange(visible.shape[1], device=self.device)
             pages = batch.lists[batch.page_starts[first] + slots // PAGE_SIZE]
             stored = _by_slot(cache)[pages, slots % PAGE_SIZE].float()
-            keys, values = stored.repeat_interleave(heads.queries // heads.keys, 2).unbind(1)
+            stored = stored.repeat_interleave(heads.queries // heads.keys, 2)
+            keys, values = stored[:, 0], stored[:, -1, :, -heads.value_size :]
             by_head = _query_heads(queries[first:end], heads).float()
             scores = torch.einsum("rhd,shd->hrs", by_head, keys) * heads.scale
             scores = scores.masked_fill(~visible, -math.inf)

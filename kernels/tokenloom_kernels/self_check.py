@@ -11,6 +11,7 @@ from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight
 from .layout import SAMPLE_RESULT
 from .reference import ReferenceKernels
 from .self_check_experts import check_experts
+from .self_check_latent import check_latents
 from .synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
 
 
@@ -32,10 +33,11 @@ def check_kernels(kernels: Kernels, heads: Heads) -> None:
     check.scale_logits(1003)
     check_experts(check)
     check.copies(heads)
+    check_latents(check)
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
     passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})
     batch = make_batch(passes, kernels.device, padding=3)
-    check.rotate_and_store(batch, pages, heads, heads.size // 2, head_norms=True)
+    check.rotate_and_store(batch, pages, heads, (heads.size - heads.latent) // 2, head_norms=True)
     for window in (None, 40):
         check.attend(batch, pages, replace(heads, window=window), sinks=window is not None)
     penalties = {"repetition_penalty": 3, "frequency_penalty": 1, "presence_penalty": 1}

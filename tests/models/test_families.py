@@ -15,7 +15,9 @@ from tests.support.families import (
     TRAINED,
     YARN,
     edited,
+    filled,
     modules_json,
+    rope,
     write_family,
 )
 from tests.support.tiny_models import load_reference
@@ -32,18 +34,6 @@ def gap_to_transformers(folder, tokens=PROMPT, **settings):
 @pytest.mark.parametrize("family", FEATURES)
 def test_a_family_matches_transformers(family, family_folder):
     assert gap_to_transformers(family_folder(family)) < EXACT
-
-
-def filled(ending, value):
-    def fill(weights):
-        assert any(name.endswith(ending) for name in weights)
-        return {k: torch.full_like(v, value) if k.endswith(ending) else v for k, v in weights.items()}
-
-    return {"tensors": fill}
-
-
-def rope(family, **changes):
-    return {"rope_parameters": FEATURES[family]["rope_parameters"] | changes}
 
 
 TURNED_OFF = {

@@ -20,7 +20,7 @@ from tokenloom_common.gguf_file import read_gguf
 def test_a_gguf_matches_its_safetensors_twin(family, tmp_path):
     folder = write_family(tmp_path / "twin", family, **EXPRESSIBLE.get(family, {}))
     path = write_gguf(folder, tmp_path / "model.gguf")
-    assert ("rope_freqs.weight" in read_gguf(path).tensors) == (family == "llama")
+    assert ("rope_freqs.weight" in read_gguf(path).tensors) == (family in ("llama", "gemma4_text"))
     assert gap(DirectModel(path).logprobs(), expected_logprobs(load_reference(folder))) < 1e-3
 
 

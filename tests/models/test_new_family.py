@@ -7,7 +7,6 @@ import pytest
 from tests.support import tiny_models
 from tests.support.cpu_kernels import cpu
 from tests.support.direct_model import TOLERANCE, DirectModel, expected_logprobs, gap
-from tests.support.families import edited
 from tests.support.lora import load_adapted, write_adapter
 from tests.support.tools import ROOT
 from tokenloom.v1.common_pb2 import Adapter
@@ -19,17 +18,15 @@ from tokenloom_executor.models.registry import FAMILIES
 def folder(tmp_path, monkeypatch):
     page, names = (ROOT / "docs/adding-a-family.md").read_text(), {"__name__": __name__}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
-    monkeypatch.setitem(FAMILIES, "smollm3", names["SmolLm3"])
-    monkeypatch.setitem(tiny_models.SHAPES, "smollm3", tiny_models.SHAPES["qwen2"])
-    return tiny_models.write_model(tmp_path / "model", "smollm3", num_hidden_layers=4)
+    monkeypatch.setitem(FAMILIES, "seed_oss", names["SeedOss"])
+    monkeypatch.setitem(tiny_models.SHAPES, "seed_oss", tiny_models.SHAPES["qwen2"])
+    return tiny_models.write_model(tmp_path / "model", "seed_oss", head_dim=16)
 
 
-def test_it_matches_transformers(folder, tmp_path):
+def test_it_matches_transformers(folder):
     expected = expected_logprobs(tiny_models.load_reference(folder))
     assert gap(DirectModel(folder).logprobs(), expected) < 1e-3
     assert gap(DirectModel(folder, cpu()).logprobs(), expected) < TOLERANCE
-    always_rotating = edited(folder, tmp_path / "llama", no_rope_layers=[1] * 4)
-    assert gap(DirectModel(always_rotating).logprobs(), expected) > TOLERANCE
 
 
 def test_it_takes_adapters(folder, tmp_path):

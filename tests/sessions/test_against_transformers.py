@@ -160,8 +160,9 @@ def test_shifted_slots(session, reference):
         ("gemma3_text", {"sliding_window": 64}),
         ("qwen2", {"sliding_window": 64}),
         ("phi3", {"original_max_position_embeddings": 512}),
+        ("smollm3", {}),
     ],
-    ids=["two rotaries", "yarn", "partial rotary"],
+    ids=["two rotaries", "yarn", "partial rotary", "no rotary"],
 )
 def test_shifted_slots_in_other_families(tmp_path, family, changes):
     model = write_family(tmp_path, family, **changes)

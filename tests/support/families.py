@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.tiny_models import write_model
@@ -88,6 +89,47 @@ FEATURES |= {
         "rope_parameters": {**YARN, "truncate": False, "rope_theta": 1000.0},
     },
 }
+FEATURES |= {
+    "smollm3": {"num_hidden_layers": 4, "rope_parameters": {"rope_type": "default", "rope_theta": 700.0}},
+    "deepseek_v3": {
+        **{key: value for key, value in FEATURES["glm4_moe"].items() if key != "use_qk_norm"},
+        "first_k_dense_replace": 1,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 24,
+        "rope_parameters": {**YARN, "mscale": 0.8, "mscale_all_dim": 0.8, "rope_theta": 1000.0},
+    },
+    # The last two layers share keys. A global layer's page is half as large as a local one's.
+    "gemma4_text": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "sliding_window": 8,
+        "head_dim": 16,
+        "num_key_value_heads": 4,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "vocab_size_per_layer_input": 320,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 3.0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 32,
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "proportional",
+                "partial_rotary_factor": 0.25,
+                "rope_theta": 5000.0,
+            },
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+}
 
 
 def write_family(folder, family, **changes):
@@ -114,6 +156,18 @@ def edited(source, folder, drop=(), tensors=None, **config):
         weights = tensors(load_file(source / "model.safetensors"))
         save_file({k: v.clone() for k, v in weights.items()}, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def filled(ending, value):
+    def fill(weights):
+        assert any(name.endswith(ending) for name in weights)
+        return {k: torch.full_like(v, value) if k.endswith(ending) else v for k, v in weights.items()}
+
+    return {"tensors": fill}
+
+
+def rope(family, **changes):
+    return {"rope_parameters": FEATURES[family]["rope_parameters"] | changes}
 
 
 def modules_json(last):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 
+from tests.support import gguf_attention
 from tests.support.gguf_experts import add_expert_settings, converted_tensors
 from tests.support.tiny_models import SPECIAL_TOKENS, load_reference
 
@@ -21,13 +22,16 @@ EXPRESSIBLE = {
         "mlp_only_layers": [],
         "norm_topk_prob": True,
     },
+    "deepseek_v3": {"attention_bias": False},
     "gpt_oss": {"swiglu_limit": 7.0},
 }
 GGUF_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"]
 GGUF_FAMILIES += ["mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"]
+GGUF_FAMILIES += ["granite", "smollm3", "deepseek_v3", "gemma4_text"]
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"deepseek_v3": "deepseek2", "gemma4_text": "gemma4"}
 # Written out, so that the product's own lookup of names is put to the test.
-NAMES = {
+NAMES = gguf_attention.NAMES | {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
     "lm_head": "output",
@@ -71,11 +75,13 @@ def write_gguf(folder, path, encode=None, metadata=None):
     _add_tokenizer(out, folder)
     for key, value in (metadata or {}).items():
         out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    keeps_name = architecture in ("gemma3", "glm4moe", "gpt-oss")
+    keeps_name = architecture in ("gemma3", "gemma4", "glm4moe", "gpt-oss")
     names = NAMES | ({"post_attention_layernorm": "post_attention_norm"} if keeps_name else {})
-    for name, parameter in converted_tensors(model):
+    for name, parameter in gguf_attention.with_attention_tensors(model, converted_tensors(model)):
         weight = parameter.detach()
-        if architecture in ("llama", "granite", "granitemoe") and (".q_proj" in name or ".k_proj" in name):
+        if architecture in ("llama", "granite", "granitemoe", "smollm3") and (
+            ".q_proj" in name or ".k_proj" in name
+        ):
             heads = config.num_attention_heads if ".q_proj" in name else config.num_key_value_heads
             weight = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
         if architecture == "gemma3" and name.endswith("norm.weight"):
@@ -109,12 +115,15 @@ def _add_settings(out, model):
         out.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
         out.add_layer_norm_eps(config.layer_norm_epsilon)
         return
+    out.add_layer_norm_rms_eps(config.rms_norm_eps)
+    if config.model_type in gguf_attention.SETTINGS:
+        gguf_attention.SETTINGS[config.model_type](out, config)
+        return
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     out.add_feed_forward_length(config.intermediate_size)
     out.add_head_count_kv(config.num_key_value_heads)
     out.add_key_length(head_size)
     out.add_value_length(head_size)
-    out.add_layer_norm_rms_eps(config.rms_norm_eps)
     if getattr(config, "sliding_window", None):
         out.add_sliding_window(config.sliding_window)
     if hasattr(config, "residual_multiplier"):

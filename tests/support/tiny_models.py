@@ -28,10 +28,11 @@ SHAPES = {
     },
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
 }
-for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "granite"):
+for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "granite", "smollm3", "gemma4_text"):
     SHAPES[_family] = {**SHAPES["llama"], "pad_token_id": None}
 for _family in ("mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"):
     SHAPES[_family] = {**SHAPES["mistral"], "intermediate_size": 64, "head_dim": 16}
+SHAPES["deepseek_v3"] = {**SHAPES["mistral"], "intermediate_size": 64, "num_key_value_heads": 4}
 
 
 def write_tokenizer(folder):
@@ -67,8 +68,12 @@ def write_model(folder, family="llama", dtype=torch.float32, seed=0, **config):
         for parameter in model.parameters():
             parameter += torch.randn_like(parameter) * (0.12 if parameter.ndim >= 2 else 0.2)
         for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
+            if name.endswith(("e_score_correction_bias", "layer_scalar")):
                 buffer += torch.randn_like(buffer) * 0.2
+        # Gemma 4 doesn't scale its scores. Its key norms do, or a float16 key would be too coarse for them.
+        for name, parameter in model.named_parameters():
+            if family == "gemma4_text" and name.endswith("k_norm.weight"):
+                parameter /= len(parameter) ** 0.5
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
     return folder

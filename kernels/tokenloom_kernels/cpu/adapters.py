@@ -31,14 +31,14 @@ class Adapting(NamedTuple):
 
 
 @emitted()
-def _project_down(thin: Value, x: Value, down: Value, rank: Value, inputs: Value) -> None:
+def project_down(thin: Value, x: Value, down: Value, rank: Value, inputs: Value, stride: Value) -> None:
     """Pads `thin` with zeros to whole groups."""
     for first in loop(0, rank, GROUP):
-        rows = [down + smaller(first + n, rank - 1) * inputs for n in range(GROUP)]
+        rows = [down + smaller(first + n, rank - 1) * stride for n in range(GROUP)]
         sums = [Variable(splat(0.0)) for _ in rows]
         for chunk in chunks(inputs):
             for total, row in zip(sums, rows, strict=True):
-                prefetch(row + (GROUP * inputs + chunk.start))
+                prefetch(row + (GROUP * stride + chunk.start))
                 total.set(fma(chunk.load(row), chunk.load(x), total))
         for n, total in enumerate(sums):
             thin[first + n] = reduce(total)
@@ -47,14 +47,14 @@ def _project_down(thin: Value, x: Value, down: Value, rank: Value, inputs: Value
 
 
 @emitted()
-def _project_up(y: Value, thin: Value, up: Value, rank: Value, outputs: Value) -> None:
+def project_up(y: Value, thin: Value, up: Value, rank: Value, outputs: Value, stride: Value) -> None:
     for first in loop(0, rank, GROUP):
-        rows = [up + smaller(first + n, rank - 1) * outputs for n in range(GROUP)]
+        rows = [up + smaller(first + n, rank - 1) * stride for n in range(GROUP)]
         factors = [splat(thin[first + n]) for n in range(GROUP)]
         for chunk in chunks(outputs):
             total = chunk.load(y)
             for factor, row in zip(factors, rows, strict=True):
-                prefetch(row + (GROUP * outputs + chunk.start))
+                prefetch(row + (GROUP * stride + chunk.start))
                 total = fma(chunk.load(row), factor, total)
             chunk.store(y, total)
 
@@ -68,8 +68,8 @@ def _adapt(args: Longs, task: int, thread: int) -> None:
         entry = job.table + (job.row_slots[row] * job.sites + job.site) * 2
         down, rank = job.memory + entry[0], entry[1]
         if 0 < rank <= MAX_RANK:
-            _project_down(thin, row_of(job.x, row), down, rank, job.inputs)
-            _project_up(row_of(job.y, row), thin, down + rank * job.inputs, rank, job.outputs)
+            project_down(thin, row_of(job.x, row), down, rank, job.inputs, job.inputs)
+            project_up(row_of(job.y, row), thin, down + rank * job.inputs, rank, job.outputs, job.outputs)
 
 
 def add_adapters(recorder: Recorder, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:

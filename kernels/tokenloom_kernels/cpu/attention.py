@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..interface import Batch, Heads
@@ -15,6 +16,7 @@ from .attention_tiles import (
     Span,
     add_values,
     clear,
+    latent_values,
     merge,
     prefetch_keys,
     scale_row,
@@ -28,6 +30,10 @@ from .unit import HOST, LANES
 TILE_ROWS = HOST.float_tiling.rows
 MOST_TASK_ROWS = 16
 NO_WINDOW = 1 << 30
+# All heads of latent attention share one key. A task takes up to this many of them, and fewer rows.
+LATENT_GROUP, MOST_LATENT_ROWS = 32, 2
+# The page list of one span's worth of scratch.
+SPAN_PAGES = torch.arange(SPAN // PAGE_SIZE, dtype=torch.int32)
 
 
 class Attending(NamedTuple):
@@ -36,8 +42,9 @@ class Attending(NamedTuple):
     cache: Halves
     page_stride: int
     sinks: Floats
-    # A row for each thread: a tile's scores, then its task's scaled queries.
+    # A row for each thread: a tile's scores, a span's latent values, then its task's scaled queries.
     scratch: Matrix
+    span_pages: Ints
     # [queries][STRANDS] partials: each thread's own, or with `split` those of the whole batch.
     partials: Matrix
     slots: Ints
@@ -49,6 +56,9 @@ class Attending(NamedTuple):
     keys: int
     group: int
     size: int
+    value_size: int
+    # The elements that a slot's latent value takes in `scratch`, or 0 if the cache has values.
+    latent: int
     query_stride: int
     window: int
     scale: float
@@ -76,18 +86,30 @@ def _attend_pass(
 ) -> None:
     """Adds to the partials, from number `partial` on, of some rows of one pass."""
     first_row, end_row = rows
-    group, size, queries = job.group, job.size, scores + TILE_ROWS * SPAN
+    group, size, room = job.group, job.size, scores + TILE_ROWS * SPAN
+    queries = room + SPAN * job.latent // 2
     count = (end_row - first_row) * group
     for n in range(count):
         query = row_of(job.queries, first_row + n // group) + (key * group + n % group) * job.query_stride
         scale_row(queries + n * size, query, size, job.scale)
     first_slot, last_slot = max(0, job.slots[first_row] + 1 - job.window), job.slots[end_row - 1]
-    values_offset, pages = job.keys * PAGE_SIZE * size, job.lists + job.page_starts[first_row]
-    keys = job.cache + key * PAGE_SIZE * size
+    values_offset = 0 if job.latent else job.keys * PAGE_SIZE * size
+    pages = job.lists + job.page_starts[first_row]
+    keys = job.cache + (0 if job.latent else key * PAGE_SIZE * size)
     head = Head(keys, job.page_stride, values_offset, size, pages, last_slot // PAGE_SIZE)
     tiles, step = (count + TILE_ROWS - 1) // TILE_ROWS, job.split * SPAN
     first_start = (first_slot // SPAN + (strand - first_slot // SPAN) % job.split) * SPAN
     for start in range(first_start, last_slot + 1, step):
+        values = head
+        if job.latent:
+            whole = Span(start, max(start, first_slot), min(start + SPAN, last_slot + 1), start + step)
+            turned, own_pages = (
+                latent_values(room, head, job.value_size, whole),
+                job.span_pages + -start // PAGE_SIZE,
+            )
+            values = Head(
+                turned, PAGE_SIZE * job.latent, 0, job.latent, own_pages, (whole.end - 1) // PAGE_SIZE
+            )
         for tile in range(tiles):
             top, bottom = share(count, tiles, tile)
             first = max(start, job.slots[first_row + top // group] + 1 - job.window)
@@ -105,8 +127,8 @@ def _attend_pass(
                 if job.mask_counts[row]:
                     _hide(scores + n * SPAN, job.lists + job.mask_starts[row], job.mask_counts[row], span)
                 own = job.slots[row]
-                weigh(scores + n * SPAN, row_of(partials, n), size, span, own + 1 - job.window, own)
-            add_values(partials, scores, bottom - top, head, span)
+                weigh(scores + n * SPAN, row_of(partials, n), job.value_size, span, own + 1 - job.window, own)
+            add_values(partials, scores, bottom - top, values, span)
 
 
 @compiled
@@ -114,7 +136,7 @@ def _merge_rows(job: Any, rows: tuple[int, int], key: int, partial: int) -> None
     for row in range(rows[0], rows[1]):
         for head in range(key * job.group, (key + 1) * job.group):
             strands = Rows(row_of(job.partials, partial), job.partials.stride)
-            merge(row_of(job.result, row) + head * job.size, strands, job.size, job.sinks, head)
+            merge(row_of(job.result, row) + head * job.value_size, strands, job.value_size, job.sinks, head)
             partial += STRANDS
 
 
@@ -129,7 +151,7 @@ def _attend(args: Longs, task: int, thread: int) -> None:
     per_row = job.group * STRANDS
     partial = (thread * job.task_rows if job.split == 1 else key * job.rows + first_row) * per_row
     for n in range(strand, (end_row - first_row) * per_row, job.split):
-        clear(row_of(job.partials, partial + n), job.size)
+        clear(row_of(job.partials, partial + n), job.value_size)
     row = first_row
     while row < end_row and job.cache_slots[row] != PADDING_SLOT:
         end = row + 1
@@ -160,19 +182,22 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     rows, threads, group = queries.shape[0], recorder.threads, heads.queries // heads.keys
-    task_rows = max(1, min(MOST_TASK_ROWS, rows // (4 * threads)))
-    tasks = math.ceil(rows / task_rows) * heads.keys
+    if heads.latent:
+        group = max(n for n in range(1, LATENT_GROUP + 1) if group % n == 0)
+    keys = heads.queries // group
+    task_rows = max(1, min(MOST_LATENT_ROWS if heads.latent else MOST_TASK_ROWS, rows // (4 * threads)))
+    tasks = math.ceil(rows / task_rows) * keys
     split = STRANDS if threads > 1 and tasks < 4 * threads else 1
-    padded_size = math.ceil(heads.size / LANES) * LANES
-    result = recorder.empty(rows, heads.queries * heads.size)
-    scratch = recorder.empty(threads, TILE_ROWS * SPAN + task_rows * group * padded_size)
-    owners = threads * task_rows if split == 1 else heads.keys * rows
-    partials = recorder.empty(owners * group * STRANDS, VALUES + padded_size)
+    size, value_size, latent = (n + -n % LANES for n in (heads.size, heads.value_size, heads.latent))
+    result = recorder.empty(rows, heads.queries * heads.value_size)
+    scratch = recorder.empty(threads, SPAN * (TILE_ROWS + latent // 2) + task_rows * group * size)
+    owners = threads * task_rows if split == 1 else keys * rows
+    partials = recorder.empty(owners * group * STRANDS, VALUES + value_size)
     lists = batch.slots, batch.cache_slots, batch.page_starts, batch.mask_starts, batch.mask_counts
-    tensors = result, queries, cache[0], cache.stride(0), sinks, scratch, partials, *lists, batch.lists
+    tensors = result, queries, cache[0], cache.stride(0), sinks, scratch, SPAN_PAGES, partials, *lists
     window = min(heads.window or NO_WINDOW, NO_WINDOW)
-    shape = heads.keys, group, heads.size, heads.query_stride, window, heads.scale
-    job = Attending(*tensors, *shape, rows, task_rows, split)
+    shape = keys, group, heads.size, heads.value_size, latent, heads.query_stride, window, heads.scale
+    job = Attending(*tensors, batch.lists, *shape, rows, task_rows, split)
     recorder.run(_attend, tasks * split, job)
     if split > 1:
         recorder.run(_merge, 1, job)

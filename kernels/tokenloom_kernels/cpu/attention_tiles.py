@@ -7,9 +7,11 @@ vector), and the weighted sum of values. A slot with no weight leaves every bit 
 import math
 from typing import Any, NamedTuple
 
+from numba import types
+
 from ..interface import WeightFormat
 from ..layout import PAGE_SIZE
-from .emit import I8, I64, Value, Variable, cases, loop, select, unit, when
+from .emit import I8, I16, I64, Value, Variable, cases, loop, select, unit, when
 from .float_tiles import Lookahead, Sums, float_tile
 from .native import emitted, present, row_of
 from .unit import LANES
@@ -143,6 +145,32 @@ def add_values(partials: Any, weights: Value, count: Value, head: Head, span: Sp
             for row, totals in zip(places, sums.totals(), strict=True):
                 for place, total in zip(row, totals, strict=True):
                     store(place, total)
+
+
+@emitted(types.CPointer(types.int16))
+def latent_values(room: Value, head: Head, latent: Value, span: Span) -> Value:
+    """Turns the last `latent` elements of the span's keys into pages of values, and returns where they are.
+
+    A slot takes whole vectors. If the keys have fewer elements, the last is repeated.
+    """
+    pages, size = room.to(I16), (latent + (LANES - 1)) // LANES * LANES
+    for page in loop(*_pages(span)):
+        keys = _keys(head, page) + (head.size - latent) * PAGE_SIZE
+        target = pages + (page * PAGE_SIZE - span.start) * size
+        for column in loop(0, latent, LANES):
+            lines = [load(keys + smaller(column + n, latent - 1) * PAGE_SIZE) for n in range(LANES)]
+            for slot, line in enumerate(_transposed(lines)):
+                store(target + (size * slot + column), line)
+    return pages
+
+
+def _transposed(lines: list[Value]) -> list[Value]:
+    """Four riffles of sixteen lines turn them into columns."""
+    half = LANES // 2
+    riffles = [[start + n // 2 + n % 2 * LANES for n in range(LANES)] for start in (0, half)]
+    for _ in range(4):
+        lines = [shuffle(lines[n], riffle, lines[n + half]) for n in range(half) for riffle in riffles]
+    return lines
 
 
 @emitted()

@@ -1,6 +1,7 @@
 """The kernel interface, over this package's operations."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ..interface import Heads, Kernels, Weight, WeightFormat
 from ..layout import PAGE_SIZE
 from . import attention, experts, panels, rowwise, sampler
 from .adapters import add_adapters
+from .latent import add_head_adapters, join_latents, multiply_heads, pack_heads
 from .linear import linear
 from .memory import Arena, reserve
 from .rotary import rotate_and_store
@@ -31,6 +33,8 @@ class CpuKernels(Recorder, Kernels):
     embed, linear, attend, sample = panels.embed, linear, attention.attend, sampler.sample
     norm, activate, copy_rows = rowwise.norm, rowwise.activate, rowwise.copy_rows
     gate, add, scale_logits = rowwise.gate, rowwise.add, rowwise.scale_logits
+    pack_heads, multiply_heads = pack_heads, multiply_heads
+    add_head_adapters, join_latents = add_head_adapters, join_latents
     add_adapters, rotate_and_store = add_adapters, rotate_and_store
     route, clamped_swiglu, combine = experts.route, experts.clamped_swiglu, experts.combine
 
@@ -56,6 +60,6 @@ class CpuKernels(Recorder, Kernels):
         block = reserve(math.prod(shape) * self.cache_dtype.itemsize)
         return torch.from_numpy(block).view(self.cache_dtype).view(shape)
 
-    def by_slot(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def by_slot(self, cache: Tensor) -> Sequence[Tensor]:
         keys = torch.unflatten(cache[:, :, 0], -1, (-1, PAGE_SIZE)).permute(0, 1, 4, 2, 3)
-        return keys, super().by_slot(cache)[1]
+        return keys, *super().by_slot(cache)[1:]

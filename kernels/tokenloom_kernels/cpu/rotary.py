@@ -34,6 +34,7 @@ class Rotation(NamedTuple):
     value_epsilon: float
     queries: int
     keys: int
+    values: int
     size: int
     query_stride: int
     values_column: int
@@ -42,7 +43,7 @@ class Rotation(NamedTuple):
 
 
 @emitted()
-def rotate(head: Value, angles: Value, half: Value) -> None:
+def _rotate(head: Value, angles: Value, half: Value) -> None:
     for chunk in chunks(half):
         cos, sin = chunk.load(angles), chunk.load(angles + half)
         first, second = chunk.load(head), chunk.load(head + half)
@@ -51,7 +52,7 @@ def rotate(head: Value, angles: Value, half: Value) -> None:
 
 
 @emitted()
-def store_key(column: Value, key: Value, size: Value) -> None:
+def _store_key(column: Value, key: Value, size: Value) -> None:
     for n in loop(0, size):
         column[n * PAGE_SIZE] = to_half(key[n])
 
@@ -69,7 +70,7 @@ def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
             job.cache_slots[row] % PAGE_SIZE,
         )
         # Values come first, since they may share their columns with the keys.
-        for n in range(job.keys if stored else 0):
+        for n in range(job.values if stored else 0):
             value, target = (
                 qkv + job.values_column + n * size,
                 page + ((job.keys + n) * PAGE_SIZE + slot) * size,
@@ -88,9 +89,9 @@ def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
                 )
             if job.rotary_width:
                 position = min(max(job.positions[row], 0), job.rotary_positions - 1)
-                rotate(head, row_of(job.rotary, position), job.rotary_width // 2)
+                _rotate(head, row_of(job.rotary, position), job.rotary_width // 2)
             if stored and not is_query:
-                store_key(page + (n - job.queries) * PAGE_SIZE * size + slot, head, size)
+                _store_key(page + (n - job.queries) * PAGE_SIZE * size + slot, head, size)
 
 
 def rotate_and_store(
@@ -115,7 +116,8 @@ def rotate_and_store(
         positions,
         rotary_width,
     )
-    shape = heads.queries, heads.keys, heads.size, heads.query_stride, heads.columns - heads.keys * heads.size
+    values_column = heads.columns - heads.keys * heads.size
+    shape = heads.queries, heads.keys, heads.values, heads.size, heads.query_stride, values_column
     recorder.run(
         _rotate_and_store, tasks, Rotation(*places, *head_norm_fields(head_norms), *shape, rows, tasks)
     )

@@ -11,7 +11,9 @@ from ..interface import Batch, Heads
 from .launcher import Launcher
 from .program import Program
 
-HEAD_SIZES = (16, 32, 64, 96, 128, 256)
+HEAD_SIZES = (16, 32, 64, 96, 128, 256, 512)
+# The rotary width and the latent: of DeepSeek and its followers, and a small one for tests.
+LATENT_SIZES = ((64, 512), (16, 32))
 PLAN = Program("attention_plan", threads=256)
 MERGE = Program("attention_merge", threads=256)
 
@@ -22,6 +24,8 @@ _NARROW_LINES = 32
 _LIKELY_PASSES = 512
 _MAX_GRID_HEIGHT = 65535
 _TASK_WORDS = 8
+# The columns of a value whose sums fit a warp's registers.
+_WIDEST_SHARE = 256
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class BlockShape:
     program: Program
     lines: int
     step_keys: int
+    shares: int
     fewest_lines: int
     most_lines: int
     # How many blocks keep one processor busy.
@@ -38,24 +43,33 @@ class BlockShape:
 
 
 @cache
-def tilings(head_size: int) -> tuple[BlockShape, BlockShape]:
-    """One warp a block for decoding, which memory limits, and four for prefill, which arithmetic limits."""
-    if head_size not in HEAD_SIZES:
+def tilings(head_size: int, latent: int = 0) -> tuple[BlockShape, BlockShape]:
+    """One warp a block for decoding, which memory limits, and more for prefill, which arithmetic limits."""
+    if latent and (head_size - latent, latent) not in LATENT_SIZES:
+        sizes = ", ".join(f"{width} with {rank}" for width, rank in LATENT_SIZES)
+        raise ValueError(
+            f"the CUDA kernels take a rotary width with a latent of {sizes}, "
+            f"not {head_size - latent} with {latent}: use --kernels reference"
+        )
+    if not latent and head_size not in HEAD_SIZES:
         raise ValueError(
             f"the CUDA kernels take head sizes {', '.join(map(str, HEAD_SIZES))}, not {head_size}: "
             "use --kernels reference"
         )
-    # The largest heads leave registers for only half as much.
+    # Large heads leave registers for only half as much, and the largest leave shared memory for two warps.
     step_keys, wide_tiles = (32, 1) if head_size > 128 else (64, 2)
+    wide_warps, value_size = 2 if head_size > 320 else 4, latent or head_size
+    shares = math.ceil(value_size / _WIDEST_SHARE)
 
     def tiling(warps: int, warp_tiles: int, fewest: int, most: int, blocks: int) -> BlockShape:
         lines = warps * warp_tiles * 16
-        shared_bytes = (lines + 2 * step_keys) * (head_size + 8) * 2 + lines * 28
-        macros = (("HEAD_SIZE", head_size), ("STEP_KEYS", step_keys), ("WARP_TILES", warp_tiles))
-        program = Program("attention", 32 * warps, shared_bytes, macros)
-        return BlockShape(program, lines, step_keys, fewest, most, blocks)
+        halves = (lines + step_keys) * (head_size + 8) + step_keys * (value_size // shares + 8)
+        macros = {"HEAD_SIZE": head_size, "VALUE_SIZE": value_size, "LATENT": int(latent > 0)}
+        macros |= {"SHARES": shares, "STEP_KEYS": step_keys, "WARP_TILES": warp_tiles}
+        program = Program("attention", 32 * warps, 2 * halves + lines * 28, tuple(macros.items()))
+        return BlockShape(program, lines, step_keys, shares, fewest, most, blocks)
 
-    return tiling(1, 1, 1, _NARROW_LINES, 5), tiling(4, wide_tiles, _NARROW_LINES + 1, _UNLIMITED, 2)
+    return tiling(1, 1, 1, _NARROW_LINES, 5), tiling(wide_warps, wide_tiles, _NARROW_LINES + 1, _UNLIMITED, 2)
 
 
 @dataclass(frozen=True)
@@ -71,10 +85,14 @@ def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) ->
     rows, group = batch.slots.shape[0], heads.queries // heads.keys
     lines = rows * group
     plans = []
-    for tiling in tilings(heads.size):
+    for tiling in tilings(heads.size, heads.latent):
         if lines < tiling.fewest_lines:
             continue
-        budget = launch.gpu.processors * tiling.blocks_per_processor // heads.keys if split else 0
+        budget = (
+            launch.gpu.processors * tiling.blocks_per_processor // (heads.keys * tiling.shares)
+            if split
+            else 0
+        )
         passes = min(rows, lines // tiling.fewest_lines)
         # Each pass, and the padding, may end in a part-filled tile.
         capacity = lines // tiling.lines + passes + 1 + budget
@@ -98,21 +116,22 @@ def attend(
     heads: Heads,
     sinks: Tensor | None,
 ) -> Tensor:
-    out = launch.empty(len(queries), heads.queries * heads.size)
+    out = launch.empty(len(queries), heads.queries * heads.value_size)
     group = heads.queries // heads.keys
     for plan in plans:
         partials = (plan.split_budget, heads.keys, plan.tiling.lines)
-        outputs = launch.empty(*partials, heads.size, dtype=torch.float32)
+        outputs = launch.empty(*partials, heads.value_size, dtype=torch.float32)
         softmaxes = launch.empty(*partials, 2, dtype=torch.float32)
+        grid = heads.keys * plan.tiling.shares, plan.grid_height
         launch(
-            plan.tiling.program, (heads.keys, plan.grid_height), out, outputs, softmaxes, queries,
+            plan.tiling.program, grid, out, outputs, softmaxes, queries,
             cache.flatten(1), sinks, plan.tasks, plan.task_count, batch.slots, batch.mask_starts,
             batch.mask_counts, batch.lists, group, heads.query_stride // 8, _window(heads),
             heads.scale * math.log2(math.e),
         )  # fmt: skip
         launch(
             MERGE, (heads.keys, plan.split_budget), out, outputs, softmaxes, sinks, plan.tasks,
-            plan.task_count, group, plan.tiling.lines, heads.size // 8,
+            plan.task_count, group, plan.tiling.lines, heads.value_size // 8,
         )  # fmt: skip
     return out
 

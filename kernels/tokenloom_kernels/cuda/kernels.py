@@ -21,7 +21,8 @@ from ..interface import (
 from . import attention, products
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
-from .launcher import Launcher
+from .latent import CudaLatent
+from .launcher import Launcher, spanned
 from .program import Program
 
 NORM = Program("norm_rows", threads=512)
@@ -29,7 +30,7 @@ ACTIVATE = Program("activate")
 ADD = Program("add_rows")
 SCALE_LOGITS = Program("scale_logits", threads=512)
 # By the largest head that each takes.
-ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4, 8)}
+ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4, 9)}
 COPY = Program("copy_rows", threads=256)
 ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
@@ -42,7 +43,7 @@ _MAX_RANK = 256
 _RANK_SHARES = 8
 
 
-class CudaKernels(CudaExperts, Kernels):
+class CudaKernels(CudaExperts, CudaLatent, Kernels):
     name = "cuda"
 
     def __init__(self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None) -> None:
@@ -109,12 +110,10 @@ class CudaKernels(CudaExperts, Kernels):
         rows, runs, run = gates.shape
         if run % 8:
             raise ValueError(f"activate: the width must be a multiple of 8, not {run}")
-        out, spacing = self._launch.empty(rows, runs * run), gates.stride(1)
-        # From the first run to the last, in case the launcher has to copy them.
-        span = gates.as_strided((rows, (runs - 1) * spacing + run), (gates.stride(0), 1))
+        out = self._launch.empty(rows, runs * run)
         grid = (rows, -(-runs * run // (8 * ACTIVATE.threads)))
         kind = activation is Activation.GELU_TANH, activation is Activation.SIGMOID
-        self._launch(ACTIVATE, grid, out, span, x, runs * run // 8, run // 8, spacing // 8, *kind)
+        self._launch(ACTIVATE, grid, out, *spanned(gates, 8), x, runs * run // 8, run // 8, *kind)
         return out
 
     def add(self, residual: Tensor, update: Tensor, scale: float = 1.0) -> None:
@@ -135,10 +134,10 @@ class CudaKernels(CudaExperts, Kernels):
         head_norms: Sequence[Norm] | None = None,
     ) -> None:
         program = ROTATE[min(size for size in ROTATE if size >= heads.size)]
-        grid = (len(qkv), -(-(heads.queries + 2 * heads.keys) * 32 // program.threads))
+        grid = (len(qkv), -(-(heads.queries + heads.keys + heads.values) * 32 // program.threads))
         self._launch(
             program, grid, qkv, cache.flatten(1), batch.cache_slots, batch.positions, rotary,
-            0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.size,
+            0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.values, heads.size,
             heads.query_stride, heads.keys_as_values, *head_norm_fields(head_norms),
         )  # fmt: skip
 
@@ -165,7 +164,7 @@ class CudaKernels(CudaExperts, Kernels):
 
     def page_shape(self, heads: Heads) -> tuple[int, int, int]:
         # Refuses a head size at start, and not in the first step.
-        attention.tilings(heads.size)
+        attention.tilings(heads.size, heads.latent)
         return super().page_shape(heads)
 
     def copy_pages(self, cache: Tensor, targets: Tensor, sources: Tensor) -> None:

@@ -105,3 +105,12 @@ class Launcher:
             )
         copy = tensor.clone(memory_format=torch.contiguous_format)
         return copy, copy.shape[-1] * dtype.itemsize // alignment
+
+
+def spanned(runs: Tensor, unit: int = 1) -> tuple[Tensor, int]:
+    """For [rows, runs, columns]: rows that reach from the first run to the last, and the runs' spacing."""
+    rows, count, columns = runs.shape
+    spacing = runs.stride(1) if count > 1 else 0
+    if spacing % unit:
+        raise ValueError(f"heads must lie a multiple of {unit} elements apart, not {spacing}")
+    return runs.as_strided((rows, (count - 1) * spacing + columns), (runs.stride(0), 1)), spacing // unit

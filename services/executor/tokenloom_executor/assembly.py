@@ -48,7 +48,8 @@ def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | No
     model = load_model(settings, kernels, shard)
     if kernels.name == "cuda" and kernels.device.type == "cuda":
         try:
-            check_kernels(kernels, replace(model.attention_layers[0].heads, window=None))
+            for heads in {replace(layer.heads, window=None) for layer in model.attention_layers}:
+                check_kernels(kernels, heads)
         except (KernelMismatch, ValueError) as error:
             raise StartupError(f"{error}; --kernels reference serves without these kernels") from error
     log.info("model loaded", model=settings.model, kernels=kernels.name, device=str(kernels.device))

@@ -8,14 +8,17 @@ import torch
 from tests.support.cpu_kernels import REFERENCE, Pass, batch_of, cpu, noise
 from tokenloom_kernels.interface import Heads, Norm
 from tokenloom_kernels.self_check import Comparison
+from tokenloom_kernels.self_check_latent import check_latents
 
 SHAPES = [(9, 3, 64), (2, 2, 64), (4, 1, 6), (7, 1, 40), (10, 1, 128), (2, 1, 256)]
-any_heads = pytest.mark.parametrize("heads", [Heads(*shape, shape[2] ** -0.5) for shape in SHAPES], ids=str)
+LATENT = [Heads(3, 1, 48, 0.15, latent=32), Heads(34, 1, 26, 0.2, latent=20)]
+HEADS = [Heads(*shape, shape[2] ** -0.5) for shape in SHAPES] + LATENT
+any_heads = pytest.mark.parametrize("heads", HEADS, ids=str)
 PAGES = random.Random(0).sample(range(64), 64)
 
 
 def qkv_for(heads, rows, seed=0):
-    return noise(rows, (heads.queries + 2 * heads.keys) * heads.size, seed=seed)
+    return noise(rows, heads.columns, seed=seed)
 
 
 def queries_of(qkv, heads):
@@ -102,3 +105,8 @@ def test_other_layouts_of_a_row_and_sinks_match_the_reference(option):
     batch = batch_of([Pass(PAGES[:20], range(290, 311)), Pass(PAGES[20:], range(3))], padding=2)
     check.rotate_and_store(batch, 64, heads, 20, head_norms=True)
     check.attend(batch, 64, heads, sinks=True)
+
+
+@pytest.mark.parametrize(("rows", "plain", "latent"), [(1, 128, 512), (70, 6, 20)])
+def test_products_by_head_match_the_reference(rows, plain, latent):
+    check_latents(Comparison(cpu()), rows, plain, latent)

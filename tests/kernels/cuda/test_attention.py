@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tokenloom_kernels.cuda import CudaKernels
-from tokenloom_kernels.cuda.attention import HEAD_SIZES, plan_attention
+from tokenloom_kernels.cuda.attention import HEAD_SIZES, LATENT_SIZES, plan_attention
 from tokenloom_kernels.cuda.launcher import Launcher
 from tokenloom_kernels.interface import Heads
 from tokenloom_kernels.self_check import Comparison
@@ -133,3 +133,14 @@ def test_other_layouts_of_a_row_and_sinks_match_the_reference(check, option):
     batch = make_batch(passes, check.kernels.device, padding=2)
     check.rotate_and_store(batch, pages, heads, 32, head_norms=True)
     check.attend(batch, pages, heads, sinks=True)
+
+
+@pytest.mark.parametrize(("width", "rank"), LATENT_SIZES)
+def test_latent_attention_matches_the_reference(check, width, rank):
+    heads, (passes, pages) = (
+        Heads(5, 1, width + rank, 0.1, latent=rank),
+        scattered_passes([(150, 1), (30, 9)]),
+    )
+    batch = make_batch(passes, check.kernels.device, padding=1)
+    check.rotate_and_store(batch, pages, heads, width, head_norms=False)
+    check.attend(batch, pages, heads)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.host_cuda.nvrtc import compile_for
-from tokenloom_kernels.cuda import attention, experts, kernels, products
+from tokenloom_kernels.cuda import attention, experts, kernels, latent, products
 from tokenloom_kernels.cuda.program import SOURCES, Program
 
 PROGRAMS = [
@@ -18,6 +18,12 @@ PROGRAMS = [
     ),
     *kernels.EMBED.values(),
     *kernels.ROTATE.values(),
+    *(latent.MULTIPLY, latent.ADAPT, latent.JOIN),
+    *(
+        each.program
+        for width, rank in attention.LATENT_SIZES
+        for each in attention.tilings(width + rank, rank)
+    ),
     *(tiling.program for size in attention.HEAD_SIZES for tiling in attention.tilings(size)),
     *(tile.program for bits in (16, 8, 4) for tile in products.tiles(bits)),
 ]

@@ -2,8 +2,8 @@
 // A row of `x` is runs of `run` vectors, which start `run_spacing` apart.
 #include "common.cuh"
 
-KERNEL activate(Vector* out, const Vector* x, i64 x_stride, const Vector* factors, i64 factors_stride,
-                int vectors, int run, int run_spacing, int gelu, int sigmoid) {
+KERNEL activate(Vector* out, const Vector* x, i64 x_stride, int run_spacing, const Vector* factors,
+                i64 factors_stride, int vectors, int run, int gelu, int sigmoid) {
   i64 row = blockIdx.x;
   int v = blockIdx.y * THREADS + threadIdx.x;
   if (v >= vectors) return;

@@ -1,26 +1,28 @@
-// Paged attention on tensor cores, with an online softmax. The grid is (KV heads, tasks).
+// Paged attention on tensor cores, with an online softmax. The grid is (KV heads * SHARES, tasks).
 //
 // A warp owns WARP_TILES tiles of 16 lines. Values arrive while scores are computed, and the next keys
 // while values are weighed. A line's arithmetic is the same in every block shape.
+//
+// A value of VALUE_SIZE that is too wide for the registers is cut into SHARES, and each has blocks of its own.
+// If LATENT, a page has only keys, and each ends with its value.
 #include "attention_mask.cuh"
 #include "attention_task.cuh"
 #include "reduce.cuh"
 
 constexpr int LINES = THREADS / WARP * WARP_TILES * 16;
 constexpr int VECTORS = HEAD_SIZE / 8, PAGE_VECTORS = PAGE_SIZE * VECTORS, STEP_PAGES = STEP_KEYS / PAGE_SIZE;
-
-// The spare vector puts eight rows in different banks.
-using Head = Vector[VECTORS + 1];
+constexpr int SHARE_VECTORS = VALUE_SIZE / SHARES / 8;
 
 struct Shared {
-  Head queries[LINES], keys[STEP_KEYS], values[STEP_KEYS];
+  // The spare vector puts eight rows in different banks.
+  Vector queries[LINES][VECTORS + 1], keys[STEP_KEYS][VECTORS + 1], values[STEP_KEYS][SHARE_VECTORS + 1];
   u64 visible[LINES];
   Sight sights[LINES];
 };
 
 // Accumulator fragments: element i of [m][n] is at line own_line(m, i / 2), column 8n + own_column() + i % 2.
 using Scores = float[WARP_TILES][STEP_KEYS / 8][4];
-using Outputs = float[WARP_TILES][VECTORS][4];
+using Outputs = float[WARP_TILES][SHARE_VECTORS][4];
 using Softmaxes = Softmax[WARP_TILES][2];
 
 DEVICE int tile_line(int m) { return (warp() * WARP_TILES + m) * 16; }
@@ -29,18 +31,20 @@ DEVICE int own_column() { return lane() % 4 * 2; }
 
 // Starts copying a step's keys or values. Lane i has the step's page i. Slots from `count` on become zero,
 // since a weight of zero doesn't hide a NaN.
-DEVICE void fetch(Head* tile, const Vector* head, u32 page_stride, int lane_page, int count) {
+template <int PITCH>
+DEVICE void fetch(Vector (&tile)[STEP_KEYS][PITCH], const Vector* head, u32 page_stride, int lane_page,
+                  int count) {
   // A warp takes consecutive keys, a lane always the same columns, so that all offsets are constants.
   constexpr int WARP_KEYS = STEP_KEYS / (THREADS / WARP), RUN = WARP_KEYS < PAGE_SIZE ? WARP_KEYS : PAGE_SIZE;
-  constexpr int ACROSS = VECTORS % 8 == 0 ? 8 : VECTORS % 4 == 0 ? 4 : 2;
+  constexpr int WIDTH = PITCH - 1, ACROSS = WIDTH % 8 == 0 ? 8 : WIDTH % 4 == 0 ? 4 : 2;
   u32 own_key = warp() * WARP_KEYS + lane() / ACROSS, column = lane() % ACROSS;
   UNROLL for (int run = 0; run < WARP_KEYS; run += RUN) {
     u32 page = shuffle(lane_page, (own_key + run) / PAGE_SIZE);
     const Vector* source = head + ((u64)page * page_stride + (own_key % PAGE_SIZE * VECTORS + column));
-    Vector* target = &tile[own_key][column] + run * (VECTORS + 1);
+    Vector* target = &tile[own_key][column] + run * PITCH;
     UNROLL for (int key = 0; key < RUN; key += WARP / ACROSS)
-      UNROLL for (int v = 0; v < VECTORS; v += ACROSS)
-        copy_async(target + key * (VECTORS + 1) + v, source + key * VECTORS + v,
+      UNROLL for (int v = 0; v < WIDTH; v += ACROSS)
+        copy_async(target + key * PITCH + v, source + key * VECTORS + v,
                    run + key < count - (int)own_key);
   }
   commit_copies();
@@ -79,7 +83,7 @@ DEVICE void soften(Scores& scores, Outputs& outputs, Softmaxes& softmaxes, const
       softmax = {peak, softmax.total * shrink};
       UNROLL for (int i = 0; i < STEP_KEYS / 4; ++i)
         softmax.total += at(i) = fast_exp2(fmaf(at(i), scale, -base));
-      UNROLL for (int i = 0; i < 2 * VECTORS; ++i) outputs[m][i / 2][2 * half + i % 2] *= shrink;
+      UNROLL for (int i = 0; i < 2 * SHARE_VECTORS; ++i) outputs[m][i / 2][2 * half + i % 2] *= shrink;
     }
 }
 
@@ -90,7 +94,7 @@ DEVICE void weigh_values(Outputs& outputs, const Scores& weights, const Shared& 
     UNROLL for (int m = 0; m < WARP_TILES; ++m)
       UNROLL for (int i = 0; i < 4; ++i)
         a[m][i] = narrow_pair(weights[m][2 * k + i / 2][i % 2 * 2], weights[m][2 * k + i / 2][i % 2 * 2 + 1]);
-    UNROLL for (int n = 0; n < HEAD_SIZE / 16; ++n) {
+    UNROLL for (int n = 0; n < SHARE_VECTORS / 2; ++n) {
       load_matrices_transposed(b, &shared.values[16 * k + lane() % 16][2 * n + lane() / 16]);
       UNROLL for (int m = 0; m < WARP_TILES; ++m) {
         multiply_add(outputs[m][2 * n], a[m], b[0], b[1]);
@@ -107,9 +111,11 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
                  const int* mask_counts, const int* lists, int group, int query_spacing, int window,
                  float scale) {
   Shared& shared = dynamic_shared<Shared>();
-  int key_head = blockIdx.x, key_heads = gridDim.x, page_stride = cache_stride;
+  int key_head = blockIdx.x / SHARES, key_heads = gridDim.x / SHARES, page_stride = cache_stride;
+  int first_column = blockIdx.x % SHARES * (VALUE_SIZE / SHARES);
   const Vector* keys = cache + key_head * PAGE_VECTORS;
-  const Vector* values = keys + key_heads * PAGE_VECTORS;
+  const Vector* values = keys + (LATENT ? VECTORS - VALUE_SIZE / 8 : key_heads * PAGE_VECTORS);
+  values += first_column / 8;
 
   for (int number = blockIdx.y; number < *task_count; number += gridDim.y) {
     const Task task = tasks[number];
@@ -169,15 +175,16 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
         if (line >= done.end_line) continue;
         if (done.parts > 1) {
           int partial = (number * key_heads + key_head) * LINES + own_line(m, half);
-          if (own_column() == 0) partial_softmaxes[partial] = {softmaxes[m][half].peak, total};
-          float* target = partial_outputs + (i64)partial * HEAD_SIZE + own_column();
-          UNROLL for (int i = 0; i < 2 * VECTORS; ++i)
+          if (first_column + own_column() == 0)
+            partial_softmaxes[partial] = {softmaxes[m][half].peak, total};
+          float* target = partial_outputs + (i64)partial * VALUE_SIZE + first_column + own_column();
+          UNROLL for (int i = 0; i < 2 * SHARE_VECTORS; ++i)
             target[i / 2 * 8 + i % 2] = outputs[m][i / 2][2 * half + i % 2];
         } else {
           float factor = normalizer({softmaxes[m][half].peak, total}, sinks, key_head * group + line % group);
-          Half* head = out + head_offset(line, group, key_head, key_heads * group * HEAD_SIZE, HEAD_SIZE);
-          UNROLL for (int n = 0; n < VECTORS; ++n)
-            *reinterpret_cast<u32*>(head + 8 * n + own_column()) =
+          Half* head = out + head_offset(line, group, key_head, key_heads * group * VALUE_SIZE, VALUE_SIZE);
+          UNROLL for (int n = 0; n < SHARE_VECTORS; ++n)
+            *reinterpret_cast<u32*>(head + first_column + 8 * n + own_column()) =
                 narrow_pair(outputs[m][n][2 * half] * factor, outputs[m][n][2 * half + 1] * factor);
         }
       }

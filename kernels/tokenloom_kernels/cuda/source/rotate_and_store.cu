@@ -4,12 +4,12 @@
 
 KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, i64 cache_stride, const int* cache_slots,
                         const int* positions, const float* rotary, int rotary_width, int query_heads,
-                        int key_heads, int size, int query_spacing, int keys_as_values,
+                        int key_heads, int value_heads, int size, int query_spacing, int keys_as_values,
                         const float* query_scale, float query_epsilon, const float* key_scale,
                         float key_epsilon, const float* value_scale, float value_epsilon) {
   i64 row = blockIdx.x;
   int head = blockIdx.y * (THREADS / WARP) + warp();
-  if (head >= query_heads + 2 * key_heads) return;
+  if (head >= query_heads + key_heads + value_heads) return;
   bool is_query = head < query_heads, is_value = head >= query_heads + key_heads;
   int later_head = head - query_heads - (is_value && keys_as_values ? key_heads : 0);
   Half* source = qkv + row * qkv_stride;

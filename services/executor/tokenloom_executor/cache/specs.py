@@ -52,6 +52,15 @@ class WindowSpec(AttentionSpec):
 
 
 @dataclass(frozen=True)
+class LatentSpec(AttentionSpec):
+    """The layer keeps one compressed vector for each token, which is both its key and its value."""
+
+    @property
+    def width(self) -> int:
+        return self.kv_heads * self.head_size
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     """A block is a stack of slices. A slice holds a page of the widest layer, or of several narrower ones."""
 

@@ -1,6 +1,6 @@
 """Matrix products, with their LoRA adapters and their split over ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,8 @@ class Linear(Layer):
     """One product with several of the checkpoint's matrices, which take the same input, joined by rows.
 
     `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
-    A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead, and if
-    `replicated`, the whole.
+    A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead.
+    It holds the whole of each matrix that `replicated` names.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Linear(Layer):
         bias: bool,
         transposed: bool,
         row_parallel: bool = False,
-        replicated: bool = False,
+        replicated: Collection[str] = (),
     ) -> None:
         first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
         super().__init__(scope)
@@ -47,7 +47,7 @@ class Linear(Layer):
         self._biases: list[TensorSpec] = []
         for number, (part, widths) in enumerate(matrices.items(), first):
             name, outputs = (scope / part).name, sum(widths)
-            split = () if row_parallel or replicated else tuple(widths)
+            split = () if row_parallel or part in replicated else tuple(widths)
             self.sites[name] = Site(number, inputs, outputs)
             weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, row_parallel)
             self._weights.append(weight)

@@ -1,5 +1,6 @@
 """Norms, which also add a block's output to the residual stream, since one kernel does both."""
 
+import torch
 from torch import Tensor
 
 from tokenloom_executor.layers.base import Layer, Scope
@@ -34,3 +35,14 @@ class LayerNorm(RmsNorm):
     """Also subtracts the mean, and adds a bias."""
 
     centered = True
+
+
+class UnitNorm(RmsNorm):
+    """Has no weight."""
+
+    def __init__(self, scope: Scope, size: int, epsilon: float) -> None:
+        super().__init__(scope, size, epsilon)
+        self.specs, self._size = [], size
+
+    def load(self, loader: WeightLoader) -> None:
+        self.weights = Norm(torch.ones(self._size, device=self.kernels.device), None, self._epsilon, False)

@@ -23,6 +23,15 @@ class RopeConfig(Config):
     def context_length(self) -> int:
         return self.max_position_embeddings
 
+    def width(self, head_size: int) -> int:
+        # The margin keeps a share that was worked out from a width from rounding down.
+        return int(head_size * min(self.partial_rotary_factor, 2) + 1e-6)
+
+    @property
+    def score_gain(self) -> float:
+        """What latent attention multiplies its scores by."""
+        return 1.0
+
     def scale(self, frequencies: Tensor, context_length: int) -> tuple[Tensor, float]:
         """Returns the scaled frequencies, and a gain that multiplies the cosines and sines."""
         return frequencies, 1.0
@@ -33,6 +42,19 @@ class _LinearRope(RopeConfig):
 
     def scale(self, frequencies: Tensor, context_length: int) -> tuple[Tensor, float]:
         return frequencies / self.factor, 1.0
+
+
+class _ProportionalRope(RopeConfig):
+    """Pairs elements across the whole head, and turns only the fastest share of the pairs."""
+
+    factor: Positive = 1.0
+
+    def width(self, head_size: int) -> int:
+        return head_size
+
+    def scale(self, frequencies: Tensor, context_length: int) -> tuple[Tensor, float]:
+        turning = torch.arange(len(frequencies)) < int(self.partial_rotary_factor * len(frequencies))
+        return frequencies * turning / self.factor, 1.0
 
 
 class _Llama3Rope(_LinearRope):
@@ -89,6 +111,10 @@ class _YarnRope(_SharpenedRope):
             gain = self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
         return torch.lerp(frequencies, frequencies / self.stretch, slowed), self.attention_factor or gain
 
+    @property
+    def score_gain(self) -> float:
+        return self._sharpening(self.mscale_all_dim) ** 2
+
     def _sharpening(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self.stretch, 1))
 
@@ -109,7 +135,7 @@ class _LongRope(_SharpenedRope):
 
 def parse_rope(kind: object, values: dict[str, Any], prefix: str) -> RopeConfig:
     kinds: dict[str, type[RopeConfig]] = {"default": RopeConfig, "linear": _LinearRope, "yarn": _YarnRope}
-    kinds |= {"llama3": _Llama3Rope, "longrope": _LongRope}
+    kinds |= {"llama3": _Llama3Rope, "longrope": _LongRope, "proportional": _ProportionalRope}
     return choose(kinds, f"{prefix}rope_type", kind).parse(values, prefix)
 
 
@@ -124,8 +150,7 @@ class Rotary:
 
     def __init__(self, config: RopeConfig, head_size: int) -> None:
         self.config = config
-        # The margin keeps a share that was worked out from a width from rounding down.
-        self.width = width = int(head_size * min(config.partial_rotary_factor, 2) + 1e-6)
+        self.width = width = config.width(head_size)
         if width % 2 or not 0 < width <= head_size:
             raise ConfigError(f"partial_rotary_factor leaves {width} of {head_size} elements to pair up")
 

@@ -17,7 +17,8 @@ ExtraLayers = Annotated[int, Field(ge=0, le=64, validation_alias=_EXTRA_LAYER_KE
 
 class ModelConfig(Config):
     is_causal: Literal[True] = True
-    use_bidirectional_attention: Literal[False] = False
+    # "vision" concerns only the tokens of pictures.
+    use_bidirectional_attention: Literal[False, "vision"] = False
     max_position_embeddings: Length = 2048
 
     @property
@@ -77,6 +78,9 @@ class DecoderConfig(ModelConfig):
 
     def window(self, layer: int) -> int | None:
         return None
+
+    def rotates(self, layer: int) -> bool:
+        return True
 
     def rope(self) -> RopeConfig:
         return self.merge_rope(self.rope_parameters, self.rope_scaling, self.rope_theta)

@@ -26,15 +26,16 @@ class Llama(Model):
         super().__init__(scope, config)
         hidden, rotary = config.hidden_size, Rotary(config.rope(), config.head_size)
         norm = partial(RmsNorm, size=hidden, epsilon=config.rms_norm_eps)
+        attention = partial(Attention, bias=config.attention_bias)
         self.embedding = TokenEmbedding(scope / "embed_tokens", config.vocab_size, hidden, config.tied)
         self.blocks = [
             (
                 norm(at / "input_layernorm"),
-                Attention(at / "self_attn", hidden, config.heads(index), rotary, bias=config.attention_bias),
+                attention(at / "self_attn", hidden, config.heads(n), rotary if config.rotates(n) else None),
                 norm(at / "post_attention_layernorm"),
                 Mlp(at / "mlp", hidden, config.intermediate_size, config.hidden_act, bias=config.mlp_bias),
             )
-            for index, at in scope.numbered("layers", config.num_hidden_layers)
+            for n, at in scope.numbered("layers", config.num_hidden_layers)
         ]
         self.norm = norm(scope / "norm")
 

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from tokenloom_executor.cache.specs import CacheLayout
-from tokenloom_executor.layers import Attention, Rotary, Scope, StepContext, TokenEmbedding
+from tokenloom_executor.layers import Rotary, Scope, StepContext, TokenEmbedding
+from tokenloom_executor.layers.attention import PagedAttention
 from tokenloom_executor.layers.linear import Linear, Site
 from tokenloom_executor.models.config import ModelConfig
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
@@ -42,8 +43,8 @@ class Model(ABC):
         """From embeddings, which it overwrites, to the hidden states after the last norm."""
 
     @property
-    def attention_layers(self) -> list[Attention]:
-        return [layer for layer in self.scope.layers if isinstance(layer, Attention)]
+    def attention_layers(self) -> list[PagedAttention]:
+        return [layer for layer in self.scope.layers if isinstance(layer, PagedAttention)]
 
     @property
     def rotaries(self) -> set[Rotary]:
