@@ -39,9 +39,11 @@ def assert_agrees_with_transformers(model, executor):
             assert [token.logprob for token in choice.logprobs] == pytest.approx(expected.tolist(), abs=0.03)
 
 
-def test_gpt2_on_two_ranks_and_a_dead_rank_ends_the_group():
+def test_gpt2_on_two_ranks_and_a_dead_rank_ends_the_group(tmp_path):
     model = "openai-community/gpt2"
-    with Service("executor", model, *FLAGS) as executor:
+    # The ranks meet in a temporary folder, whatever its name.
+    (temporary := tmp_path / "two words #1").mkdir()
+    with Service("executor", model, *FLAGS, env={"TMPDIR": str(temporary)}) as executor:
         assert_agrees_with_transformers(model, executor)
         (follower,) = psutil.Process(executor.process.pid).children()
         follower.kill()

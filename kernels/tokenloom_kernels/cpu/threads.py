@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy.typing as npt
 from llvmlite import ir
 from numba import types
 
+from ..cgroups import cpu_quota
 from .build import build
 from .emit import I8, I32, I64, VOID, Value, builder, call, unit
 from .native import Longs, compiled, emitted, operation
@@ -173,14 +173,7 @@ def _stop(state: npt.NDArray[np.int64], workers: list[threading.Thread]) -> None
     os.close(state[WAKE_READER])
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+def usable_cores() -> int:
     """The cores that this process may run on, or fewer if its container's CPU quota is smaller."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        try:
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
-        except (OSError, ValueError):
-            continue
-        if quota > 0:
-            return min(cores, math.ceil(quota / period))
-    return cores
+    return math.ceil(min(cores, cpu_quota()))

@@ -1,5 +1,4 @@
 import gc
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +7,6 @@ import torch
 
 from tests.support.cpu_kernels import cpu, ints, noise
 from tokenloom_kernels.cpu import CpuKernels, tape
-from tokenloom_kernels.cpu.threads import usable_cores
 from tokenloom_kernels.interface import Activation, Norm
 
 
@@ -116,23 +114,3 @@ def test_threads_end_with_their_kernel_set():
     del kernels
     gc.collect()
     assert [worker.is_alive() for worker in workers] == [False] * 3
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000\n"}, 8),
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "1000 100000\n"}, 1),
-        ({"cpu.max": "6400000 100000\n"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-    ],
-)
-def test_the_thread_count_follows_the_quota(tmp_path, monkeypatch, files, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert usable_cores(tmp_path) == cores

@@ -28,7 +28,11 @@ class RankGroup:
         self._in_fixed_order = kernels.reproducible and ranks > 2
         self._leaving = False
         try:
-            distributed.init_process_group("gloo", rendezvous, JOIN_TIME, ranks, rank)
+            # `env://` or a path. torch would misread a file's URL with a space or a # in it.
+            store = None if rendezvous == "env://" else distributed.FileStore(rendezvous, ranks)
+            if store:
+                store.set_timeout(JOIN_TIME)
+            distributed.init_process_group("gloo", None, JOIN_TIME, ranks, rank, store)
         except (RuntimeError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise StartupError(f"rank {rank} can't join the other ranks: {cause}") from error

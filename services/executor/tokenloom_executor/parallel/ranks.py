@@ -43,7 +43,7 @@ def lead(settings: ExecutorSettings) -> ShardRunner:
         # NCCL goes on reading the file, so it stays until the process exits.
         folder = tempfile.mkdtemp(prefix="tokenloom-ranks-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        rendezvous = (Path(folder) / "ranks").as_uri()
+        rendezvous = str(Path(folder, "ranks"))
         _start_followers(settings, rendezvous)
         runner = _join(settings, 0, rendezvous)
     runner.leading = True

@@ -1,7 +1,5 @@
 """How large the KV pool and a step may be."""
 
-from pathlib import Path
-
 import psutil
 import torch
 
@@ -12,6 +10,7 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
+from tokenloom_kernels.cgroups import memory_limit
 
 # By kernel set.
 DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
@@ -77,9 +76,4 @@ def _free_device_bytes(model: Model, rows: int) -> int:
 
 
 def _free_host_bytes() -> int:
-    free = psutil.virtual_memory().available
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        path = Path(name)
-        if path.is_file() and (limit := path.read_text().strip()).isdigit():
-            free = min(free, int(limit) - psutil.Process().memory_info().rss)
-    return int(free)
+    return int(min(psutil.virtual_memory().available, memory_limit() - psutil.Process().memory_info().rss))
