@@ -14,6 +14,7 @@ from tokenloom._errors import (
     MessageTooLargeError,
     NotFoundError,
     OverloadedError,
+    QuotaExceededError,
     Retry,
     TokenloomError,
     UnavailableError,
@@ -34,13 +35,14 @@ from tokenloom._results import (
 )
 from tokenloom._streams import AsyncStream, Stream
 from tokenloom._tls import Tls
-from tokenloom.sessions import Context, Reply, Session
+from tokenloom.sessions import AsyncContext, AsyncSession, Context, Reply, Session
 
 __all__ = [
-    "AbortedError", "AccessDeniedError", "Action", "AlreadyExistsError", "AsyncClient", "AsyncStream",
-    "Choice", "Client", "Context", "Continue", "DeadlineExceededError", "Delta", "Embeddings", "Event",
-    "FailedPreconditionError", "FinishReason", "GenerateOptions", "Generation", "InternalError",
-    "InvalidArgumentError", "MessageTooLargeError", "NotFoundError", "Outcome", "OverloadedError", "Prompt",
-    "Reply", "Retry", "Schema", "Score", "Scores", "Session", "Stop", "Stream", "Tls", "TokenLogprob",
-    "TokenloomError", "Tool", "ToolCall", "UnavailableError", "UnimplementedError", "Usage",
+    "AbortedError", "AccessDeniedError", "Action", "AlreadyExistsError", "AsyncClient", "AsyncContext",
+    "AsyncSession", "AsyncStream", "Choice", "Client", "Context", "Continue", "DeadlineExceededError",
+    "Delta", "Embeddings", "Event", "FailedPreconditionError", "FinishReason", "GenerateOptions",
+    "Generation", "InternalError", "InvalidArgumentError", "MessageTooLargeError", "NotFoundError", "Outcome",
+    "OverloadedError", "Prompt", "QuotaExceededError", "Reply", "Retry", "Schema", "Score", "Scores",
+    "Session", "Stop", "Stream", "Tls", "TokenLogprob", "TokenloomError", "Tool", "ToolCall",
+    "UnavailableError", "UnimplementedError", "Usage",
 ]  # fmt: skip

@@ -2,18 +2,23 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from typing import Self, TypeVar, Unpack, cast
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import grpc
 
 from tokenloom import _calls, _options
 from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
-from tokenloom._errors import TokenloomError, from_rpc_error, make_error
+from tokenloom._errors import TokenloomError, client_closed, from_rpc_error
 from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._results import Embeddings, Generation, Scores
+from tokenloom._retries import Attempts
 from tokenloom._streams import AsyncStream, task_is_cancelled
+from tokenloom.sessions import AsyncSession
+from tokenloom.sessions._opening import opens
+from tokenloom.sessions._transports import AsyncioStream
 from tokenloom.v1 import admin_pb2, inference_pb2
 
 T = TypeVar("T")
@@ -30,8 +35,7 @@ class AsyncClient(BaseClient):
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncStream:
         """Starts a generation, and returns an iterator of its deltas."""
-        call = self._start(_calls.generate_stream(prompt, options), streaming=True)
-        return AsyncStream(call, options.get("n") or 1)
+        return self._stream(AsyncStream, _calls.generate_stream(prompt, options))
 
     async def generate_with_callback(
         self,
@@ -55,6 +59,18 @@ class AsyncClient(BaseClient):
 
     async def embed(self, inputs: Iterable[Prompt], **options: Unpack[_options.EmbedOptions]) -> Embeddings:
         return await self._run(_calls.embed(inputs, options))
+
+    @opens
+    async def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> AsyncSession:
+        """Opens a stream for driving the model pass by pass. `timeout` bounds its whole life."""
+        listing, model = _calls.models_for_session(options), options.get("model") or ""
+
+        async def attempt(attempts: Attempts) -> AsyncSession:
+            models = await self._attempt(listing, attempts)
+            stream = AsyncioStream(self.channel, self._attempt_arguments(options, attempts))
+            return await AsyncSession._start(stream, models, model, near_snapshot)
+
+        return await self._retrying(options, attempt)
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this prompt."""
@@ -99,7 +115,7 @@ class AsyncClient(BaseClient):
         wait = ReadinessWait(timeout)
         while True:
             try:
-                return await self.check_health(timeout=wait.check_seconds())
+                return await self.check_health(timeout=wait.check_seconds(), max_retries=0)
             except TokenloomError as error:
                 await asyncio.sleep(wait.pause_after(error))
 
@@ -120,12 +136,25 @@ class AsyncClient(BaseClient):
         await self.aclose()
 
     async def _run(self, call: _calls.UnaryCall[T]) -> T:
+        return await self._retrying(call.options, partial(self._attempt, call))
+
+    async def _retrying(self, options: Mapping[str, Any], attempt: Callable[[Attempts], Awaitable[T]]) -> T:
+        attempts = self._attempts(options)
+        while True:
+            try:
+                return await attempt(attempts)
+            except TokenloomError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+                if self._closed.is_set():
+                    raise client_closed() from error
+
+    async def _attempt(self, call: _calls.UnaryCall[T], attempts: Attempts) -> T:
         try:
-            response = await self._start(call)
+            response = await self._start(call, attempts)
         except grpc.RpcError as error:
-            raise from_rpc_error(error) from None
+            raise call.refine(from_rpc_error(error)) from None
         except asyncio.CancelledError:
             if task_is_cancelled():
                 raise
-            raise make_error(grpc.StatusCode.CANCELLED, "the client was closed") from None
+            raise client_closed() from None
         return call.read(response)

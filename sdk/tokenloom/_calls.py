@@ -1,15 +1,15 @@
 """Each RPC as a value: what to send, and how to read the answer. Both clients run these."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 from google.protobuf import empty_pb2, message_factory, wrappers_pb2
 from google.protobuf.message import Message
 
 from tokenloom import _options
-from tokenloom._errors import from_failure, make_error
+from tokenloom._errors import TokenloomError, from_failure, make_error
 from tokenloom._options import CallOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._requests import build_request
 from tokenloom._results import Embeddings, Generation, Scores, read_embeddings, read_generation, read_scores
@@ -33,6 +33,15 @@ class UnaryCall(Generic[T]):
     response_type: type[Message]
     read: Callable[[Any], T]
     options: Mapping[str, Any]
+
+    def once(self) -> "UnaryCall[T]":
+        """For a call that must not be retried: a lost answer would make the second attempt fail."""
+        return replace(self, options={**self.options, "max_retries": 0})
+
+    def refine(self, error: TokenloomError) -> TokenloomError:
+        """gRPC's own failures know no request id, but we may."""
+        error.request_id = error.request_id or self.options.get("request_id") or ""
+        return error
 
 
 def _call(
@@ -83,6 +92,10 @@ def list_models(options: CallOptions) -> UnaryCall[list[inference_pb2.Model]]:
     return _call("ListModels", lambda got: list(got.models), CallOptions, options)
 
 
+def models_for_session(options: ModelOptions) -> UnaryCall[list[inference_pb2.Model]]:
+    return list_models(cast(CallOptions, {key: value for key, value in options.items() if key != "model"}))
+
+
 def stats(options: CallOptions) -> UnaryCall[list[admin_pb2.ExecutorStats]]:
     return _call("GetStats", lambda got: list(got.executors), CallOptions, options)
 
@@ -92,14 +105,14 @@ def clear_prefix_cache(options: ModelOptions) -> UnaryCall[None]:
 
 
 def close_session(session_id: str, options: CallOptions) -> UnaryCall[None]:
-    return _call("CloseSession", _nothing, CallOptions, options, id=session_id)
+    return _call("CloseSession", _nothing, CallOptions, options, id=session_id).once()
 
 
 def derive_adapter(
     base: str, name: str, seeds: Iterable[int], weights: Iterable[float], options: ModelOptions
 ) -> UnaryCall[None]:
     fields = {"base": base, "name": name, "seeds": seeds, "weights": weights}
-    return _call("DeriveAdapter", _nothing, ModelOptions, options, **fields)
+    return _call("DeriveAdapter", _nothing, ModelOptions, options, **fields).once()
 
 
 def check_health(options: CallOptions) -> UnaryCall[None]:

@@ -1,17 +1,19 @@
 """The blocking client."""
 
 import time
-from collections.abc import Callable, Iterable
-from typing import Self, TypeVar, Unpack, cast
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Self, TypeVar, Unpack, cast
 
 import grpc
 
 from tokenloom import _calls, _options
 from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
-from tokenloom._errors import TokenloomError, from_rpc_error
+from tokenloom._errors import TokenloomError, client_closed, from_rpc_error
 from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._results import Embeddings, Generation, Scores
+from tokenloom._retries import Attempts
 from tokenloom._streams import Stream
 from tokenloom.sessions import Session
 from tokenloom.v1 import admin_pb2, inference_pb2
@@ -30,8 +32,7 @@ class Client(BaseClient):
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Stream:
         """Starts a generation, and returns an iterator of its deltas."""
-        call = self._start(_calls.generate_stream(prompt, options), streaming=True)
-        return Stream(call, options.get("n") or 1)
+        return self._stream(Stream, _calls.generate_stream(prompt, options))
 
     def generate_with_callback(
         self, prompt: Prompt, callback: Callable[[Event], Action | None], **options: Unpack[GenerateOptions]
@@ -54,10 +55,15 @@ class Client(BaseClient):
 
     def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> Session:
         """Opens a stream for driving the model pass by pass. `timeout` bounds its whole life."""
-        call_options = cast(CallOptions, {key: value for key, value in options.items() if key != "model"})
-        models = self.list_models(**call_options)
-        arguments = self.call_arguments(options)
-        return Session(self.channel, arguments, models, options.get("model") or "", near_snapshot)
+        listing, model = _calls.models_for_session(options), options.get("model") or ""
+
+        def attempt(attempts: Attempts) -> Session:
+            models = self._attempt(listing, attempts)
+            return Session(
+                self.channel, self._attempt_arguments(options, attempts), models, model, near_snapshot
+            )
+
+        return self._retrying(options, attempt)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         """The ids that `generate` would run for this prompt."""
@@ -100,7 +106,7 @@ class Client(BaseClient):
         wait = ReadinessWait(timeout)
         while True:
             try:
-                return self.check_health(timeout=wait.check_seconds())
+                return self.check_health(timeout=wait.check_seconds(), max_retries=0)
             except TokenloomError as error:
                 time.sleep(wait.pause_after(error))
 
@@ -121,8 +127,20 @@ class Client(BaseClient):
         self.close()
 
     def _run(self, call: _calls.UnaryCall[T]) -> T:
+        return self._retrying(call.options, partial(self._attempt, call))
+
+    def _retrying(self, options: Mapping[str, Any], attempt: Callable[[Attempts], T]) -> T:
+        attempts = self._attempts(options)
+        while True:
+            try:
+                return attempt(attempts)
+            except TokenloomError as error:
+                if self._closed.wait(attempts.pause_after(error)):
+                    raise client_closed() from error
+
+    def _attempt(self, call: _calls.UnaryCall[T], attempts: Attempts) -> T:
         try:
-            response = self._start(call)
+            response = self._start(call, attempts)
         except grpc.RpcError as error:
-            raise from_rpc_error(error) from None
+            raise call.refine(from_rpc_error(error)) from None
         return call.read(response)

@@ -5,13 +5,18 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
+from tokenloom._addresses import is_loopback
 from tokenloom._calls import UnaryCall
 from tokenloom._errors import DeadlineExceededError, TokenloomError, UnavailableError
+from tokenloom._retries import Attempts
+from tokenloom._streams import AsyncStream, Restart, Stream
 from tokenloom._tls import Tls
+
+S = TypeVar("S", Stream, AsyncStream)
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -43,23 +48,31 @@ class BaseClient:
         token: str | None = None,
         tls: Tls | grpc.ChannelCredentials | None = None,
         channel_options: Mapping[str, int | str] | None = None,
+        max_retries: int = 0,
     ) -> None:
-        """Connects on the first call. `timeout` and `metadata` are the defaults for every call."""
+        """Connects on the first call. A call may set its own `timeout`, `metadata` and `max_retries`."""
         self.address = address
         self._timeout = timeout
+        self._max_retries = max_retries
         self._metadata = dict(metadata or {})
         if token is not None:
             self._metadata["authorization"] = _bearer(token)
         self._credentials = tls.credentials() if isinstance(tls, Tls) else tls
-        self._channel_options = list({**_CHANNEL_OPTIONS, **(channel_options or {})}.items())
+        options = dict(_CHANNEL_OPTIONS)
+        if is_loopback(address):
+            # A proxy would take it for its own machine.
+            options["grpc.enable_http_proxy"] = 0
+        if isinstance(tls, Tls) and tls.server_name:
+            options["grpc.ssl_target_name_override"] = tls.server_name
+        self._channel_options = list({**options, **(channel_options or {})}.items())
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         self._channel: Any = None
         self._channel_pid = 0
 
     def _connect(self) -> Any:
         with self._lock:
-            if self._closed:
+            if self._closed.is_set():
                 raise RuntimeError("the client is closed")
             if self._channel is None:
                 self._channel, self._channel_pid = self._open_channel(), os.getpid()
@@ -78,15 +91,24 @@ class BaseClient:
     def _release(self) -> Any:
         """Closes the client to new calls. Returns the channel, if this process has one to close."""
         with self._lock:
-            self._closed = True
+            self._closed.set()
             return self._channel if self._channel_pid == os.getpid() else None
 
-    def _start(self, call: UnaryCall[Any], *, streaming: bool = False) -> Any:
+    def _attempts(self, options: Mapping[str, Any]) -> Attempts:
+        retries = options.get("max_retries")
+        return Attempts(
+            self._max_retries if retries is None else retries, self.call_arguments(options)["timeout"]
+        )
+
+    def _attempt_arguments(self, options: Mapping[str, Any], attempts: Attempts) -> dict[str, Any]:
+        return self.call_arguments({**options, "timeout": attempts.seconds_left()})
+
+    def _start(self, call: UnaryCall[Any], attempts: Attempts, *, streaming: bool = False) -> Any:
         channel = self._connect()
         method = (channel.unary_stream if streaming else channel.unary_unary)(
             call.method, type(call.request).SerializeToString, call.response_type.FromString
         )
-        return method(call.request, **self.call_arguments(call.options))
+        return method(call.request, **self._attempt_arguments(call.options, attempts))
 
     def call_arguments(self, options: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The `timeout` and `metadata` keywords, token included, for a stub's call on `channel`."""
@@ -100,6 +122,15 @@ class BaseClient:
             "timeout": timeout if timeout < _LONGEST_TIMEOUT_SECONDS else None,
             "metadata": tuple(metadata.items()),
         }
+
+    def _stream(self, kind: type[S], call: UnaryCall[None]) -> S:
+        attempts = self._attempts(call.options)
+
+        def start() -> Any:
+            return None if self._closed.is_set() else self._start(call, attempts, streaming=True)
+
+        restart = Restart(lambda error: attempts.pause_after(call.refine(error)), start)
+        return kind(self._start(call, attempts, streaming=True), call.options.get("n") or 1, restart)
 
 
 class ReadinessWait:

@@ -28,7 +28,8 @@ class Retry(enum.Enum):
 class TokenloomError(Exception):
     """`reason` and `metadata` are for programs, and are empty when gRPC itself failed the call.
 
-    `partial` is what a generation had produced by then, if it had started.
+    `partial` is what a generation had produced by then, if it had started. `request_id` finds the call in the
+    server's log. `retry_after` is the seconds that the server asks for before another attempt, if it says.
     """
 
     retry: ClassVar[Retry] = Retry.NO
@@ -41,6 +42,8 @@ class TokenloomError(Exception):
         reason: str = "",
         metadata: Mapping[str, str] | None = None,
         partial: Generation | None = None,
+        request_id: str = "",
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -48,6 +51,8 @@ class TokenloomError(Exception):
         self.reason = reason
         self.metadata = dict(metadata or {})
         self.partial = partial
+        self.request_id = request_id
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.reason or self.code.name}: {self.message}"
@@ -66,7 +71,7 @@ class AlreadyExistsError(TokenloomError):
 
 
 class FailedPreconditionError(TokenloomError):
-    """What the request names isn't in a state to be used."""
+    """What the request names isn't in a state to be used, or the model can't do what is asked."""
 
 
 class AbortedError(TokenloomError):
@@ -93,6 +98,10 @@ class OverloadedError(TokenloomError):
     """The server has no room now."""
 
     retry = Retry.LATER
+
+
+class QuotaExceededError(OverloadedError):
+    """The tenant has used up one of its quotas."""
 
 
 class UnavailableError(TokenloomError):
@@ -135,7 +144,18 @@ def make_error(
     # The server's own refusals carry a reason. This one is gRPC's, and would never pass.
     if kind is OverloadedError and not reason:
         kind = MessageTooLargeError
-    return kind(message, code=code, reason=reason, metadata=metadata, partial=partial)
+    elif kind is OverloadedError and reason == "QUOTA":
+        kind = QuotaExceededError
+    error = kind(message, code=code, reason=reason, metadata=metadata, partial=partial)
+    error.request_id = error.metadata.pop("request_id", partial.request_id if partial else "")
+    # A failure inside a message has no RetryInfo.
+    with contextlib.suppress(KeyError, ValueError):
+        error.retry_after = float(error.metadata["retry_seconds"])
+    return error
+
+
+def client_closed(partial: Generation | None = None) -> TokenloomError:
+    return make_error(grpc.StatusCode.CANCELLED, "the client was closed", partial=partial)
 
 
 def from_failure(failure: common_pb2.Failure, partial: Generation | None) -> TokenloomError:
@@ -146,11 +166,13 @@ def from_failure(failure: common_pb2.Failure, partial: Generation | None) -> Tok
 def from_rpc_error(error: grpc.RpcError, partial: Generation | None = None) -> TokenloomError:
     # The errors of both gRPC APIs have a call's methods, but no common type says so.
     call: Any = error
-    info = error_details_pb2.ErrorInfo()
+    info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
     # Details that a proxy mangled must not hide the failure itself.
     with contextlib.suppress(ValueError, DecodeError):
         status = rpc_status.from_call(call)
         for detail in status.details if status else ():
-            if detail.Unpack(info):
-                break
-    return make_error(call.code(), call.details() or "", info.reason, info.metadata, partial)
+            detail.Unpack(retry if detail.Is(retry.DESCRIPTOR) else info)
+    failure = make_error(call.code(), call.details() or "", info.reason, info.metadata, partial)
+    if retry.HasField("retry_delay"):
+        failure.retry_after = retry.retry_delay.ToNanoseconds() / 1e9
+    return failure

@@ -13,19 +13,27 @@ class SchemaModel(Protocol):
     def model_json_schema(cls) -> dict[str, Any]: ...
 
 
+class MessageModel(Protocol):
+    """A message as the openai package returns it."""
+
+    def model_dump(self) -> dict[str, Any]: ...
+
+
 # Text, token ids, chat messages, or the message itself.
-Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]] | inference_pb2.Prompt
-# A JSON Schema: as a dict, as JSON text or as a pydantic model.
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any] | MessageModel] | inference_pb2.Prompt
+# A JSON Schema: as a dict, as JSON text or as a pydantic model. It may be in OpenAI's wrapper.
 Schema: TypeAlias = Mapping[str, Any] | str | type[SchemaModel]
-# A dict of name, description and parameters (a Schema), or a pydantic model that gives all three.
+# A dict of name, description, parameters (a Schema) and strict, or a pydantic model for the first three.
 Tool: TypeAlias = Mapping[str, Any] | type[SchemaModel]
 
 
 class CallOptions(TypedDict, total=False):
-    # Seconds for the whole call, a stream's last delta included.
+    # Seconds for the whole call, with its retries and a stream's last delta.
     timeout: float | None
     # Added to the client's own.
     metadata: Mapping[str, str | bytes] | None
+    # In place of the client's own.
+    max_retries: int | None
 
 
 class ModelOptions(CallOptions, total=False):
@@ -40,8 +48,9 @@ class ChatOptions(ModelOptions, total=False):
     """These need a prompt that is a list of messages."""
 
     tools: Sequence[Tool] | None
-    # "auto", "none", "required" or a tool's name.
-    tool_choice: str | None
+    # "auto", "none", "required", a tool's name, or OpenAI's object that names one.
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     template_args: Mapping[str, Any] | None
     continue_last_message: bool | None
 
@@ -62,15 +71,18 @@ class GenerateOptions(ChatOptions, WorkOptions, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    model_defaults: bool | None
 
     max_tokens: int | None
     min_tokens: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    max_reasoning_tokens: int | None
 
-    # At most one of these five.
+    # At most one of these six.
     json_schema: Schema | None
+    response_format: Schema | None
     regex: str | None
     lark: str | None
     gbnf: str | None
@@ -88,5 +100,8 @@ class ScoreOptions(ChatOptions, WorkOptions, total=False):
 
 
 class EmbedOptions(WorkOptions, total=False):
-    pooling: Literal["last", "mean"] | None
+    pooling: Literal["last", "mean", "first"] | None
     normalize: bool | None
+    truncate: bool | None
+    dimensions: int | None
+    prompt_name: str | None

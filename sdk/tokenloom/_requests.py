@@ -1,20 +1,17 @@
 """Keyword arguments to request messages. The server checks values; this checks only that they fit."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-import grpc
 from google.protobuf.message import Message
 
-from tokenloom._errors import make_error
+from tokenloom._naming import each, naming
 from tokenloom._options import CallOptions
-from tokenloom._prompts import json_text, prompt_message, schema_text, tool_message
+from tokenloom._prompts import json_text, prompt_message
+from tokenloom._schemas import answer_schema, response_format_field, tool_choice_field, tool_message
 from tokenloom.v1 import common_pb2, inference_pb2
 
 Request = TypeVar("Request", bound=Message)
-
-_TOOL_MODES = {"auto": "TOOL_MODE_UNSPECIFIED", "none": "TOOL_MODE_NONE", "required": "TOOL_MODE_REQUIRED"}
 
 
 def _listed(value: Any) -> Iterable[Any]:
@@ -31,21 +28,20 @@ def _enum(prefix: str, names: list[str], value: str) -> str:
 # The keywords that aren't simply a field's name and value.
 _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "prompt": lambda value: {"prompt": prompt_message(value)},
-    "inputs": lambda value: {"inputs": [prompt_message(item) for item in _listed(value)]},
-    "continuations": lambda value: {"continuations": [prompt_message(item) for item in _listed(value)]},
+    "inputs": lambda value: {"inputs": each(prompt_message, _listed(value))},
+    "continuations": lambda value: {"continuations": each(prompt_message, _listed(value))},
     "stop": lambda value: {"strings": _listed(value)},
     "stop_token_ids": lambda value: {"token_ids": value},
     "logit_bias": lambda value: {"logit_bias": dict(value)},
-    "json_schema": lambda value: {"json_schema": schema_text(value)},
+    "json_schema": lambda value: {"json_schema": answer_schema(value)},
+    "response_format": response_format_field,
     "one_of": lambda value: {"one_of": inference_pb2.StringList(values=_listed(value))},
-    "tools": lambda value: {"tools": [tool_message(tool) for tool in value]},
-    "tool_choice": lambda value: (
-        {"tool_mode": _TOOL_MODES[value]} if value in _TOOL_MODES else {"tool_name": value}
-    ),
+    "tools": lambda value: {"tools": each(tool_message, value)},
+    "tool_choice": tool_choice_field,
     "template_args": lambda value: {"template_args_json": json_text(value)},
     "adapter": lambda value: {"adapter": common_pb2.Adapter(name=value) if isinstance(value, str) else value},
     "priority": lambda value: {"priority": _enum("PRIORITY", ["low", "normal", "high"], value)},
-    "pooling": lambda value: {"pooling": _enum("POOLING", ["last", "mean"], value)},
+    "pooling": lambda value: {"pooling": _enum("POOLING", ["last", "mean", "first"], value)},
 }
 
 
@@ -58,22 +54,20 @@ def build_request(kind: type[Request], allowed: Any, options: Mapping[str, Any],
     request = kind()
     for name, value in (required | chosen).items():
         with naming(name):
-            [(field, value)] = (_FIELDS[name](value) if name in _FIELDS else {name: value}).items()
-            owner = _owner(request, field)
-            owner.MergeFrom(type(owner)(**{field: value}))
+            for field, content in (_FIELDS[name](value) if name in _FIELDS else {name: value}).items():
+                owner = _owner(request, field)
+                owner.MergeFrom(type(owner)(**{field: content}))
+    _simplify_auto(request)
     return request
 
 
-@contextlib.contextmanager
-def naming(field: str) -> Iterator[None]:
-    """Protobuf's own errors don't say which argument was wrong."""
-    try:
-        yield
-    except (ValueError, OverflowError) as error:
-        message = f"{field}: {error}"
-        raise make_error(grpc.StatusCode.INVALID_ARGUMENT, message, "BAD_FIELD", {"field": field}) from None
-    except (TypeError, AttributeError) as error:
-        raise TypeError(f"{field} has the wrong type: {error}") from None
+def _simplify_auto(request: Any) -> None:
+    """With no constraint, AUTO is the same as no choice, which is all that an older server understands."""
+    has_constraint = isinstance(request, inference_pb2.GenerateRequest) and request.HasField("constraint")
+    if "prompt" in request.DESCRIPTOR.fields_by_name and not has_constraint:
+        chat = request.prompt.chat
+        if chat.tool_mode == inference_pb2.TOOL_MODE_AUTO:
+            chat.tool_mode = inference_pb2.TOOL_MODE_UNSPECIFIED
 
 
 def _owner(request: Any, field: str) -> Any:

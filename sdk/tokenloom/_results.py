@@ -39,11 +39,17 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolCall:
+class ToolCall(dict[str, Any]):
+    """Also a dict in OpenAI's form, so that a message that holds it can be written as JSON."""
+
     index: int
     id: str
     name: str
     arguments_json: str
+
+    def __post_init__(self) -> None:
+        function = {"name": self.name, "arguments": self.arguments_json}
+        self.update(index=self.index, id=self.id, type="function", function=function)
 
     @property
     def arguments(self) -> Any:
@@ -66,7 +72,7 @@ class Choice:
 
     @property
     def message(self) -> dict[str, Any]:
-        """This answer as the next message of its chat."""
+        """This answer as the next message of its chat. `json.dumps` takes it."""
         parts = {"content": self.text, "reasoning": self.reasoning, "tool_calls": self.tool_calls}
         return {"role": "assistant", **parts}
 
@@ -81,6 +87,8 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    # The part of `completion_tokens` that was reasoning.
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +99,8 @@ class Generation:
     choices: tuple[Choice, ...]
     # None if the stream was cut off before its last message.
     usage: Usage | None
+    # Names the weights that answered.
+    fingerprint: str = ""
 
     @property
     def text(self) -> str:
@@ -109,12 +119,14 @@ class Score:
 class Scores:
     results: tuple[Score, ...]
     usage: Usage
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Embeddings:
     vectors: tuple[list[float], ...]
     usage: Usage
+    fingerprint: str = ""
 
 
 def read_scores(response: inference_pb2.ScoreResponse) -> Scores:
@@ -122,12 +134,12 @@ def read_scores(response: inference_pb2.ScoreResponse) -> Scores:
         Score(logprob=item.logprob, tokens=tuple(map(_read_logprob, item.tokens)), is_greedy=item.is_greedy)
         for item in response.results
     )
-    return Scores(results=tuple(results), usage=read_usage(response.usage))
+    return Scores(results=tuple(results), usage=read_usage(response.usage), fingerprint=response.fingerprint)
 
 
 def read_embeddings(response: inference_pb2.EmbedResponse) -> Embeddings:
     vectors = tuple(list(vector.values) for vector in response.embeddings)
-    return Embeddings(vectors=vectors, usage=read_usage(response.usage))
+    return Embeddings(vectors=vectors, usage=read_usage(response.usage), fingerprint=response.fingerprint)
 
 
 def read_delta(message: inference_pb2.Choice) -> Delta:
@@ -157,6 +169,7 @@ def read_generation(response: inference_pb2.GenerateResponse) -> Generation:
         seed=response.seed,
         choices=tuple(join_deltas(choice.index, [read_delta(choice)]) for choice in response.choices),
         usage=read_usage(response.usage) if response.HasField("usage") else None,
+        fingerprint=response.fingerprint,
     )
 
 

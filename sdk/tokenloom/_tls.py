@@ -14,6 +14,8 @@ class Tls:
     ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None
     key: str | os.PathLike[str] | None = None
+    # The name that the server's certificate must have, if it isn't the address's host.
+    server_name: str | None = None
 
     def credentials(self) -> grpc.ChannelCredentials:
         # gRPC aborts the process when it has only one of the two.

@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2
 import tokenloom
 from tests.support.fake_service import MAX_MESSAGE_BYTES, closed_port
 from tokenloom import Retry
+from tokenloom._addresses import is_loopback
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
 
@@ -24,6 +25,9 @@ from tokenloom_common.failures import RequestError
         ("SLOW_READER", tokenloom.AbortedError, Retry.NO),
         ("BAD_TOKEN", tokenloom.AccessDeniedError, Retry.NO),
         ("OVERLOADED", tokenloom.OverloadedError, Retry.LATER),
+        ("QUOTA", tokenloom.QuotaExceededError, Retry.LATER),
+        ("NOT_ALLOWED", tokenloom.AccessDeniedError, Retry.NO),
+        ("UNSUPPORTED", tokenloom.FailedPreconditionError, Retry.NO),
         ("DRAINING", tokenloom.UnavailableError, Retry.YES),
         ("NO_PROGRESS", tokenloom.InternalError, Retry.MAYBE),
     ],
@@ -87,6 +91,37 @@ def test_a_malformed_token_is_refused_without_being_quoted(fake, token):
     with pytest.raises(ValueError, match="printable ASCII") as caught:
         tokenloom.Client(fake.address, token=token)
     assert "secr" not in str(caught.value)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "dns:///127.0.0.1", "ipv4:127.0.0.1"])
+def test_a_loopback_address_is_reached_without_the_proxy(connect, fake, monkeypatch, host):
+    address = fake.address.replace("127.0.0.1", host)
+    with closed_port() as proxy:
+        for name in "no_proxy", "no_grpc_proxy", "grpc_proxy", "https_proxy":
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        connect(address).check_health()
+        with pytest.raises(tokenloom.UnavailableError):
+            connect(address, channel_options={"grpc.enable_http_proxy": 1}).check_health()
+
+
+def test_only_loopback_addresses_skip_the_proxy():
+    for target in (
+        "[::1]:1",
+        "ipv6:[::1]:1",
+        "127.8.0.1:1",
+        "LOCALHOST.:1",
+        "0.0.0.0:1",
+        "[::ffff:127.0.0.1]:1",
+    ):
+        assert is_loopback(target), target
+    for target in (
+        "10.0.0.1:1",
+        "127.0.0.1.example:1",
+        "dns://127.0.0.1/host:1",
+        "ipv4:127.0.0.1:1,10.0.0.1:1",
+    ):
+        assert not is_loopback(target), target
 
 
 FORKING = """

@@ -28,6 +28,7 @@ def test_every_keyword_reaches_its_field_and_zero_is_not_unset(client, fake):
     sampling = {"temperature": 0, "top_k": 0, "top_p": 0.5, "min_p": 0.25, "repetition_penalty": 1.5}
     sampling |= {"presence_penalty": 1, "frequency_penalty": 2}
     stopping = {"max_tokens": 9, "min_tokens": 2, "ignore_eos": True}
+    sampling["model_defaults"], stopping["max_reasoning_tokens"] = True, 0
     plain = {"model": "m", "n": 2, "logprobs": 0, "cache_salt": "s", "request_id": "r"}
     renamed = {"stop": "end", "stop_token_ids": [7], "one_of": ["y", "n"], "adapter": "a", "priority": "low"}
     client.generate(

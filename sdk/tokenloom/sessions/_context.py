@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self, TypedDict, Unpack
 
 from tokenloom._errors import TokenloomError
-from tokenloom._requests import naming
+from tokenloom._naming import naming
 from tokenloom.sessions._lane import Lane, kv_pages
+from tokenloom.sessions._opening import opens
 from tokenloom.sessions._stream import Reply
 from tokenloom.v1 import common_pb2, session_pb2
 
@@ -32,8 +33,8 @@ def _draw(sampling: SamplingOptions, index: int) -> dict[str, Any]:
     return {"sample": sampling, "draw_index": index}
 
 
-class Context:
-    """Has a queue of its own, so contexts run side by side. One thread at a time may use it.
+class AsyncContext:
+    """Has a queue of its own, so contexts run side by side. One task at a time may use it.
 
     A call that doesn't wait reports its failure through the next one that does. The context stays usable:
     it keeps its tokens, and computes again whatever was lost.
@@ -55,30 +56,32 @@ class Context:
     def __len__(self) -> int:
         return len(self._tokens)
 
-    def fill(self, tokens: Iterable[int]) -> None:
+    async def fill(self, tokens: Iterable[int]) -> None:
         """Appends tokens, without waiting. The last few go with the next pass that has an output."""
-        self._append(tokens)
+        await self._append(tokens)
         if len(self) - self._lane.stored > self._lane.page_size:
-            self._store(len(self) - 1)
+            await self._store(len(self) - 1)
 
-    def step(self, **sampling: Unpack[SamplingOptions]) -> session_pb2.SampledToken:
+    async def step(self, **sampling: Unpack[SamplingOptions]) -> session_pb2.SampledToken:
         """Samples the next token, and appends it."""
-        return self._accept(self.ask(_draw(sampling, self.draws)))
+        return await self._accept(await self.ask(_draw(sampling, self.draws)))
 
-    def generate(
+    async def generate(
         self, max_tokens: int, stop_ids: Collection[int] = (), **sampling: Unpack[SamplingOptions]
-    ) -> Generator[session_pb2.SampledToken, None, None]:
+    ) -> AsyncGenerator[session_pb2.SampledToken, None]:
         """Steps with no round trip between tokens, up to and including the first of `stop_ids`."""
         if max_tokens < 1:
             return
         start, first_draw = len(self), self.draws
-        replies = deque([self.ask(_draw(sampling, first_draw))])
+        replies = deque([await self.ask(_draw(sampling, first_draw))])
         for done in range(max_tokens):
             ahead = PASSES_AHEAD + min(done // 4, MAX_BURST) if len(replies) < PASSES_AHEAD else 0
             for index in range(done + len(replies), min(done + ahead, max_tokens)):
                 outputs = [_draw(sampling, first_draw + index)]
-                replies.append(self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs))
-            sample = self._accept(replies.popleft())
+                replies.append(
+                    await self._send([{"last_sampled": True}], start + index - 1, 1, outputs=outputs)
+                )
+            sample = await self._accept(replies.popleft())
             self._lane.stored = len(self) - 1
             # The caller may never come back for the rest.
             self._surplus = surplus = replies[-1] if replies else None
@@ -89,24 +92,25 @@ class Context:
                 raise RuntimeError("the context was used while `generate` was running on it")
             self._surplus = None
 
-    def distribution(
+    async def distribution(
         self, top_k: int = 32, *, temperature: float = 1.0, token_ids: Iterable[int] = ()
     ) -> dict[int, float]:
         """The log-probabilities of the best next tokens, best first, and of `token_ids`."""
         spec = {"top_k": top_k, "temperature": temperature, "token_ids": token_ids}
-        found = self.wait(self.ask({"distribution": spec}))[0].distribution
+        [output] = await self.wait(await self.ask({"distribution": spec}))
+        found = output.distribution
         return dict(zip(found.token_ids, found.logprobs, strict=True))
 
-    def ask(self, *outputs: Mapping[str, Any]) -> Reply:
+    async def ask(self, *outputs: Mapping[str, Any]) -> Reply:
         """Sends a pass for these Outputs of the last token. To share a step, ask all, then `wait`."""
         if not self._tokens:
             raise ValueError("the context has no token to go on from")
-        self._store(len(self) - self._lane.session.model.max_batch_tokens)
+        await self._store(len(self) - self._lane.session.model.max_batch_tokens)
         start = min(self._lane.stored, len(self) - 1)
         row = len(self) - start - 1
-        return self._run(start, len(self), outputs=[{**each, "row": row} for each in outputs])
+        return await self._run(start, len(self), outputs=[{**each, "row": row} for each in outputs])
 
-    def forward(
+    async def forward(
         self,
         tokens: Sequence[int],
         outputs: Iterable[Mapping[str, Any]] = (),
@@ -118,116 +122,120 @@ class Context:
         if not tokens:
             raise ValueError("a pass needs at least one token")
         start = len(self)
-        self._store(start)
-        self._append(tokens)
+        await self._store(start)
+        await self._append(tokens)
         try:
             rows = [{"runs": runs} for runs in mask]
-            return self.wait(self._run(start, len(self), outputs=outputs, positions=positions, mask=rows))
+            return await self.wait(
+                await self._run(start, len(self), outputs=outputs, positions=positions, mask=rows)
+            )
         except BaseException:
-            self.roll_back(len(self) - start)
+            await self.roll_back(len(self) - start)
             raise
 
-    def wait(self, reply: Reply) -> Sequence[session_pb2.OutputResult]:
-        return self._lane.wait(reply).outputs
+    async def wait(self, reply: Reply) -> Sequence[session_pb2.OutputResult]:
+        return (await self._lane.wait(reply)).outputs
 
-    def roll_back(self, count: int) -> None:
+    async def roll_back(self, count: int) -> None:
         """Forgets the last `count` tokens."""
         if not 0 <= count <= len(self):
             raise ValueError(f"can't roll back {count} of {len(self)} tokens")
-        self._drop_surplus()
+        await self._drop_surplus()
         del self._tokens[len(self) - count :]
-        self._lane.shrink(len(self))
+        await self._lane.shrink(len(self))
 
-    def keep(self, start: int, slots: Iterable[int], *, position_shift: int = 0) -> None:
+    async def keep(self, start: int, slots: Iterable[int], *, position_shift: int = 0) -> None:
         """Of the tokens from `start` on, keeps only those at `slots`, with the KV that they have."""
         lane, slots = self._lane, list(slots)
         if not 0 <= start <= len(self) or not all(0 <= slot < len(self) for slot in slots):
             raise ValueError(f"the context has only {len(self)} tokens")
-        self._drop_surplus()
+        await self._drop_surplus()
         kept = [self._tokens[slot] for slot in slots]
         # The newest token usually has no KV yet, and can get it in its new place.
         if slots and slots[-1] == len(self) - 1 >= lane.stored:
             slots.pop()
         if slots:
-            self._store(max(start, max(slots) + 1))
-            pages = lane.covering(max(lane.stored, start + len(slots)))
+            await self._store(max(start, max(slots) + 1))
+            pages = await lane.covering(max(lane.stored, start + len(slots)))
             copy = {
                 "source_pages": pages,
                 "source_slots": slots,
                 "target_pages": pages,
                 "target_start": start,
             }
-            lane.send(start, copy_slots={**copy, "position_shift": position_shift})
+            await lane.send(start, copy_slots={**copy, "position_shift": position_shift})
         lane.stored = start + len(slots) if slots else min(lane.stored, start)
         self._tokens[start:] = kept
-        self.roll_back(0)
+        await self.roll_back(0)
 
-    def fork(self) -> "Context":
+    @opens
+    async def fork(self) -> "AsyncContext":
         """A second context with the same tokens, which shares their pages until either side writes."""
-        self._store(len(self) - 1)
-        child = Context(self._lane.fork(), self._adapter)
+        await self._store(len(self) - 1)
+        child = AsyncContext(await self._lane.fork(), self._adapter)
         child._tokens, child.draws = self.tokens, self.draws
         return child
 
-    def export(self, name: str, ttl_seconds: int = 0) -> session_pb2.Snapshot:
+    async def export(self, name: str, ttl_seconds: int = 0) -> session_pb2.Snapshot:
         """Publishes the KV as a snapshot, for `Session.context(snapshot=name)` in the tenant's sessions."""
         # Running the last token, even again, cuts off any slots that were rolled back.
-        self.ask()
+        await self.ask()
         request = {
             "name": name,
-            "resources": kv_pages(self._lane.covering(len(self))),
+            "resources": kv_pages(await self._lane.covering(len(self))),
             "ttl_seconds": ttl_seconds,
         }
-        return self._lane.wait(self._lane.send(len(self), export_snapshot=request)).snapshot
+        reply = await self._lane.send(len(self), export_snapshot=request)
+        return (await self._lane.wait(reply)).snapshot
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         """Frees its pages."""
-        self._lane.close()
+        await self._lane.close()
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
 
-    def _restore(self, name: str) -> None:
-        self._lane.restore(name)
+    async def _restore(self, name: str) -> None:
+        await self._lane.restore(name)
         self._tokens = [UNKNOWN] * self._lane.stored
 
-    def _append(self, tokens: Iterable[int]) -> None:
+    async def _append(self, tokens: Iterable[int]) -> None:
         if isinstance(tokens, str | bytes):
             raise TypeError("a context takes token ids: `Client.tokenize` makes them")
-        self._drop_surplus()
+        await self._drop_surplus()
         with naming("tokens"):
             self._tokens += common_pb2.TokenIds(ids=tokens).ids
 
-    def _drop_surplus(self) -> None:
+    async def _drop_surplus(self) -> None:
         """Nobody asked for those passes, so their failure is no error."""
         if (surplus := self._surplus) is not None:
             self._surplus = None
             with contextlib.suppress(TokenloomError):
-                self._lane.wait(surplus)
+                await self._lane.wait(surplus)
 
-    def _accept(self, reply: Reply) -> session_pb2.SampledToken:
-        sample = self.wait(reply)[0].sample
+    async def _accept(self, reply: Reply) -> session_pb2.SampledToken:
+        sample = (await self.wait(reply))[0].sample
         self._tokens.append(sample.token_id)
         self.draws += 1
         return sample
 
-    def _store(self, end: int) -> None:
-        self._drop_surplus()
+    async def _store(self, end: int) -> None:
+        await self._drop_surplus()
         while (start := self._lane.stored) < end:
-            self._run(start, min(end, start + self._lane.session.model.max_batch_tokens))
+            await self._run(start, min(end, start + self._lane.session.model.max_batch_tokens))
 
-    def _run(self, start: int, end: int, **fields: Any) -> Reply:
+    async def _run(self, start: int, end: int, **fields: Any) -> Reply:
         tokens = self._tokens[start:end]
         if UNKNOWN in tokens:
             raise ValueError("a snapshot has no token ids to run: fill at least one token after it")
-        reply = self._send([{"tokens": {"ids": tokens}}], start, end - start, **fields)
+        reply = await self._send([{"tokens": {"ids": tokens}}], start, end - start, **fields)
         self._lane.stored = end
         return reply
 
-    def _send(self, inputs: list[dict[str, Any]], start: int, rows: int, **fields: Any) -> Reply:
+    async def _send(self, inputs: list[dict[str, Any]], start: int, rows: int, **fields: Any) -> Reply:
         lane, end = self._lane, start + rows
-        fields |= {"kv_pages": lane.covering(end), "last_page_len": (end - 1) % lane.page_size + 1}
-        return lane.send(start, forward={"inputs": inputs, "adapter": self._adapter, **fields})
+        fields |= {"kv_pages": await lane.covering(end), "last_page_len": (end - 1) % lane.page_size + 1}
+        return await lane.send(start, forward={"inputs": inputs, "adapter": self._adapter, **fields})

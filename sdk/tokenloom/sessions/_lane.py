@@ -33,78 +33,86 @@ class Lane:
         self._sent: deque[_Sent] = deque()
         self._after: list[Reply] = []
 
-    def send(self, first_changed: int, **command: Any) -> Reply:
+    async def send(self, first_changed: int, **command: Any) -> Reply:
         if self._queue is None:
             raise RuntimeError("the context is closed")
         while self._sent and self._sent[0].reply.done() and not self._sent[0].reply.exception():
             self._sent.popleft()
         # The server forgets old requests, so a fork that has succeeded is no longer named.
         self._after = [reply for reply in self._after if not reply.done() or reply.exception()]
-        reply = self.session.send(queue=self._queue, after=self._after, priority=self._priority, **command)
+        reply = await self.session.send(
+            queue=self._queue, after=self._after, priority=self._priority, **command
+        )
         self._after = []
         self._sent.append(_Sent(reply, self.pages, min(first_changed, self.stored)))
         return reply
 
-    def wait(self, reply: Reply) -> session_pb2.OpenResponse:
+    async def wait(self, reply: Reply) -> session_pb2.OpenResponse:
         """Raises the failure that halted the queue, which may be that of a request that nobody waited for."""
-        if reply.exception():
-            self.settle()
+        if await self.session.failure(reply):
+            await self.settle()
         return reply.result()
 
-    def settle(self) -> None:
+    async def settle(self) -> None:
         while self._sent:
-            if error := self._sent[0].reply.exception():
+            if error := await self.session.failure(self._sent[0].reply):
+                await self.session.send(queue=self._queue, resume_queue={})
                 self.pages = self._sent[0].pages
                 self.stored = min(self.stored, *(sent.stored for sent in self._sent))
                 self._sent.clear()
                 self._after = []
-                self.session.send(queue=self._queue, resume_queue={})
                 raise error
             self._sent.popleft()
 
-    def covering(self, slots: int) -> list[int]:
+    async def covering(self, slots: int) -> list[int]:
         """The pages of the first `slots` slots, allocated if need be."""
         count = -(-slots // self.page_size)
         if count > len(self.pages):
-            handles = self.session.new_handles(count - len(self.pages))
-            self.send(self.stored, allocate=kv_pages(handles))
+            handles = await self.session.new_handles(count - len(self.pages))
+            await self.send(self.stored, allocate=kv_pages(handles))
             self.pages = self.pages + handles
         return self.pages[:count]
 
-    def shrink(self, slots: int) -> None:
+    async def shrink(self, slots: int) -> None:
         self.stored, count = min(self.stored, slots), -(-slots // self.page_size)
         if count < len(self.pages):
-            self.send(self.stored, free=kv_pages(self.pages[count:]))
+            await self.send(self.stored, free=kv_pages(self.pages[count:]))
             self.pages = self.pages[:count]
 
-    def fork(self) -> "Lane":
-        source, child = self.covering(self.stored), Lane(self.session, self._priority)
-        child.pages, child.stored = self.session.new_handles(len(source)), self.stored
-        reply = self.send(self.stored, fork={"source": kv_pages(source), "handles": child.pages})
+    async def fork(self) -> "Lane":
+        source = await self.covering(self.stored)
+        child = Lane(self.session, self._priority)
+        child.pages, child.stored = await self.session.new_handles(len(source)), self.stored
+        reply = await self.send(self.stored, fork={"source": kv_pages(source), "handles": child.pages})
         child._sent.append(_Sent(reply, [], 0))
         child._after = [reply]
         return child
 
-    def restore(self, snapshot: str) -> None:
-        session = self.session
+    async def restore(self, snapshot: str) -> None:
         # Only the answer says how many handles it takes.
-        with session.numbering:
-            first = session.next_handle
-            sent = self.send(0, import_snapshot={"name": snapshot, "first_handle": first})
-            found = self.wait(sent).snapshot
-            session.next_handle += found.count
-        handles = list(range(first, first + found.count))
+        async with self.session.numbering:
+            request = {"name": snapshot, "first_handle": self.session.next_handle}
+            reply = await self.send(0, import_snapshot=request)
+            try:
+                await self.wait(reply)
+            finally:
+                # The server takes those handles even if our caller has given up.
+                if not await self.session.failure(reply):
+                    await self._adopt(snapshot, reply.result().snapshot)
+
+    async def _adopt(self, name: str, found: session_pb2.Snapshot) -> None:
+        handles = self.session.take_handles(found.count)
         if found.kind != session_pb2.RESOURCE_KIND_KV_PAGE:
-            self.send(0, free={"kind": found.kind, "handles": handles})
-            raise ValueError(f"snapshot {snapshot!r} holds embeddings, and not KV pages")
+            await self.send(0, free={"kind": found.kind, "handles": handles})
+            raise ValueError(f"snapshot {name!r} holds embeddings, and not KV pages")
         self.pages, self.stored = handles, (found.count - 1) * self.page_size + found.last_page_len
 
-    def close(self) -> None:
+    async def close(self) -> None:
         if self._queue is None:
             return
         # Which pages there are to free depends on how the last requests fare.
         with contextlib.suppress(TokenloomError):
-            self.settle()
-        self.shrink(0)
+            await self.settle()
+        await self.shrink(0)
         self.session.idle_queues.append(self._queue)
         self._queue = None
