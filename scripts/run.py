@@ -9,10 +9,10 @@ import time
 
 import tokenloom
 from tokenloom_cli.remote import print_error, printable
+from tokenloom_common.children import start_child
 from tokenloom_common.failures import StartupError
 from tokenloom_common.ports import check_port
 
-TOKENLOOM = [sys.executable, "-m", "tokenloom_cli"]
 QUESTION = "What does a weaver do? Answer in one sentence."
 CHAT = [{"role": "user", "content": QUESTION}]
 OPENING = "A weaver is someone who"
@@ -62,8 +62,8 @@ def main(model: str, port: str) -> int:
     # Each request's log lines would break into the sample answer.
     os.environ.setdefault("TOKENLOOM_LOG_LEVEL", "warning")
     print(f"Starting {model}. A first start downloads it and compiles the kernels.", flush=True)
-    # In a session of its own, so that it gets each signal once, from here.
-    stack = subprocess.Popen([*TOKENLOOM, "up", "--model", model, "--port", port], start_new_session=True)
+    # It gets each signal once, from here, and exits when the lifeline closes, however this process ends.
+    stack, _lifeline = start_child("tokenloom_cli.attached", "up", ["--model", model, "--port", port])
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda *_: stack.terminate())
     with tokenloom.Client(f"127.0.0.1:{port}") as client:

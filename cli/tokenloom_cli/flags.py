@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from tokenloom_cli.variables import PREFIX, warn_of_unknown_variables
+
 CommandFunction = Callable[..., None]
 
 
@@ -25,6 +27,10 @@ class GroupedCommand(TyperCommand):
         for title, records in groups.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+    def invoke(self, ctx: Any) -> Any:
+        warn_of_unknown_variables(ctx)
+        return super().invoke(ctx)
 
 
 def with_flags(settings: Iterable[dataclasses.Field[Any]]) -> Callable[[CommandFunction], CommandFunction]:
@@ -44,7 +50,7 @@ def _parameter(setting: dataclasses.Field[Any]) -> inspect.Parameter:
     name, repeated = setting.name.replace("_", "-"), setting.type == Sequence[str]
     option = typer.Option(
         f"--{name}/--no-{name}" if setting.type is bool else f"--{name}",
-        envvar=f"TOKENLOOM_{setting.name.upper()}",
+        envvar=f"{PREFIX}{setting.name.upper()}",
         callback=_split_commas if repeated else refuse_non_finite,
         **setting.metadata,
     )

@@ -10,6 +10,7 @@ from tokenloom_cli.bench.command import bench
 from tokenloom_cli.chat import chat
 from tokenloom_cli.flags import GroupedCommand
 from tokenloom_cli.health import health
+from tokenloom_cli.models import models
 from tokenloom_cli.services import executor, frontend, up
 from tokenloom_cli.stats import stats
 from tokenloom_common.failures import StartupError
@@ -18,7 +19,7 @@ from tokenloom_common.failures import StartupError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (up, frontend, executor, chat, health, stats, bench):
+for command in (up, frontend, executor, chat, health, models, stats, bench):
     app.command(cls=GroupedCommand)(command)
 
 
@@ -36,9 +37,9 @@ def _root(version: Annotated[bool, _VERSION] = False) -> None:
     """An LLM inference service over gRPC."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app(prog_name="tokenloom")
+        app(arguments, prog_name="tokenloom")
     except StartupError as error:
         print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
         sys.exit(1)

@@ -24,14 +24,20 @@ _connection = flag_group("Connection")
 class Remote:
     address: str = _connection("127.0.0.1:50051", "The service's HOST:PORT.")
     token: str | None = _connection(None, "A token of the frontend's --auth-file.")
-    tls: bool = _connection(False, "Use TLS. Any of the next three files implies it.")
+    tls: bool = _connection(False, "Use TLS. Any of the next four flags implies it.")
     ca_file: str | None = _connection(None, "The CA to trust, as PEM. Default: the public roots.")
     cert_file: str | None = _connection(None, "This client's certificate, for mutual TLS.")
     key_file: str | None = _connection(None, "That certificate's key.")
+    server_name: str | None = _connection(None, "The name in the server's certificate. Default: the host.")
 
     def client_arguments(self) -> dict[str, Any]:
-        files = {"ca": self.ca_file, "cert": self.cert_file, "key": self.key_file}
-        tls = tokenloom.Tls(**files) if self.tls or any(files.values()) else None
+        given = {
+            "ca": self.ca_file,
+            "cert": self.cert_file,
+            "key": self.key_file,
+            "server_name": self.server_name,
+        }
+        tls = tokenloom.Tls(**given) if self.tls or any(given.values()) else None
         return {"address": self.address, "token": self.token, "tls": tls}
 
 

@@ -1,9 +1,13 @@
 """The commands that serve. Each imports its service only to start it: an image holds just one."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Collection
+from typing import Annotated, Any
+
+import typer
 
 from tokenloom_cli.child import exit_on_signals
+from tokenloom_cli.config_file import read_config
 from tokenloom_cli.flags import with_flags
 from tokenloom_common.settings import ExecutorSettings, FrontendSettings, ServiceSettings
 
@@ -17,8 +21,22 @@ _UP_EXECUTOR = {name: s for name, s in _EXECUTOR.items() if name in _SHARED or n
 _UP_FRONTEND = {n: s for n, s in _FRONTEND.items() if n != "executor" and not n.startswith("executor_tls")}
 
 
+def _config_flag(**wanted: Collection[str]) -> Any:
+    def load(ctx: typer.Context, path: str | None) -> None:
+        if path is not None:
+            ctx.default_map = read_config(path, {"frontend": _FRONTEND, "executor": _EXECUTOR}, wanted)
+
+    help = "A TOML file of these flags. Flags and variables come before it."
+    # Eager, so that the other flags find their defaults in place.
+    return typer.Option(envvar="TOKENLOOM_CONFIG", callback=load, is_eager=True, metavar="FILE", help=help)
+
+
+_UP_CONFIG = _config_flag(executor=_UP_EXECUTOR, frontend=_UP_FRONTEND)
+_FRONTEND_CONFIG, _EXECUTOR_CONFIG = _config_flag(frontend=_FRONTEND), _config_flag(executor=_EXECUTOR)
+
+
 @with_flags((_UP_FRONTEND | _UP_EXECUTOR).values())
-def up(**values: Any) -> None:
+def up(config: Annotated[str | None, _UP_CONFIG] = None, **values: Any) -> None:
     """Run a frontend and an executor on this machine."""
     exit_on_signals()
     from tokenloom_cli.supervisor import supervise
@@ -28,7 +46,7 @@ def up(**values: Any) -> None:
 
 
 @with_flags(_FRONTEND.values())
-def frontend(**values: Any) -> None:
+def frontend(config: Annotated[str | None, _FRONTEND_CONFIG] = None, **values: Any) -> None:
     """Run a frontend: the public API and the tokenizer."""
     exit_on_signals()
     from tokenloom_frontend.main import serve
@@ -37,7 +55,7 @@ def frontend(**values: Any) -> None:
 
 
 @with_flags(_EXECUTOR.values())
-def executor(**values: Any) -> None:
+def executor(config: Annotated[str | None, _EXECUTOR_CONFIG] = None, **values: Any) -> None:
     """Run an executor: the weights and the KV cache."""
     exit_on_signals()
     from tokenloom_executor.main import serve

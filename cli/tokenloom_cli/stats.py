@@ -1,31 +1,23 @@
 """`tokenloom stats`: GetStats as tables."""
 
-import json
-from typing import Annotated, Any
-
-import typer
-from google.protobuf.json_format import MessageToDict
+from typing import Any
 
 from tokenloom_cli.remote import connect, with_remote_flags
-from tokenloom_cli.tables import print_table
+from tokenloom_cli.tables import AsJson, print_json, print_table
 
 _FIELDS = (
-    "model ready running waiting total_pages free_pages cached_pages held_pages"
+    "model fingerprint ready running waiting total_pages free_pages cached_pages held_pages"
     " steps computed_tokens preemptions"
 )
 
 
 @with_remote_flags
-def stats(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
-    **remote: Any,
-) -> None:
+def stats(as_json: AsJson = False, **remote: Any) -> None:
     """Show each executor's load, pages and sessions. Takes an admin token if tokens are in use."""
     with connect(remote, timeout=30) as client:
         executors = client.stats()
     if as_json:
-        style = {"preserving_proto_field_name": True, "always_print_fields_with_no_presence": True}
-        print(json.dumps([MessageToDict(e, descriptor_pool=None, **style) for e in executors], indent=2))
+        print_json(executors)
         return
     print_table(
         ["executor", *(executor.address for executor in executors)],

@@ -36,6 +36,14 @@ def test_each_command_passes_with_its_credentials(run, guarded):
     )
 
 
+def test_a_probe_on_loopback_names_the_certificates_host(run, guarded):
+    up, tls = guarded
+    address = f"127.0.0.1:{up.port}"
+    assert run("health", address, *tls, "--server-name", "tokenloom.example").exit_code == 1
+    assert run("health", address, *tls).exit_code == 1
+    assert run("health", address, *tls, "--server-name", "localhost").exit_code == 0
+
+
 def test_each_missing_credential_is_named(run, guarded):
     up, tls = guarded
     assert "BAD_TOKEN" in run("chat", up, *tls, "hi").stderr

@@ -109,3 +109,16 @@ def test_stats_shows_every_executor_and_names_stay_text(run, fake):
     assert ["s", "b:2", "4"] in rows
     assert fake.metadata[0]["authorization"] == "Bearer t"
     assert [entry["running"] for entry in json.loads(run("stats", fake, "--json").stdout)] == [3, 0]
+
+
+def test_models_lists_what_is_served(run, fake):
+    first = {
+        "name": "[a]",
+        "context_length": 64,
+        "fingerprints": ["fp_1", "fp_2"],
+        "capabilities": [1, 6, 99],
+    }
+    fake.script["ListModels"] = pb.ListModelsResponse(models=[first, {"name": "b", "adapters": ["x"]}])
+    rows = [" ".join(line.split()) for line in run("models", fake).stdout.splitlines()]
+    assert rows[2:] == ["[a] 64 generate, native_tools, 99 - fp_1, fp_2", "b 0 - x -"]
+    assert [model["name"] for model in json.loads(run("models", fake, "--json").stdout)] == ["[a]", "b"]

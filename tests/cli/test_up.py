@@ -7,11 +7,13 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
 
 import tokenloom
+from tests.support.mock_hub import REPO, MockHub
 from tests.support.processes import TOKENLOOM, Service, free_port, wait_until
 from tests.support.tools import ROOT
 
@@ -38,11 +40,22 @@ def all_gone(processes):
     return True
 
 
-def test_a_dead_executor_is_restarted_and_sigterm_leaves_no_child(tiny_model):
-    environment = {"TOKENLOOM_KV_PAGES": "24"}
-    with Service("up", tiny_model, "--failover-seconds", 200, env=environment) as up:
+@pytest.fixture
+def hub():
+    with MockHub() as hub:
+        yield hub
+
+
+def test_a_dead_executor_is_restarted_on_the_same_commit_and_sigterm_leaves_no_child(
+    tiny_model, hub, tmp_path
+):
+    environment = {"TOKENLOOM_KV_PAGES": "24", "HF_ENDPOINT": hub.endpoint, "HF_HUB_CACHE": str(tmp_path)}
+    hub.push(tiny_model, "v1")
+    with Service("up", REPO, "--revision", "v1", "--failover-seconds", 200, env=environment) as up:
         up.wait_ready()
         first = services(up.process)
+        # As if the tag had moved, and another program had downloaded it.
+        (tmp_path / "models--org--repo/refs/v1").write_text(hub.push({"config.json": b"{}"}, "v1"))
         with tokenloom.Client(up.address) as client:
             before = client.generate("the", seed=1, max_tokens=8)
             first["executor"].kill()
@@ -126,10 +139,21 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
     assert "Traceback" not in log.read_text()
 
 
+def test_killing_make_runs_process_group_leaves_nothing(tiny_model):
+    command = [sys.executable, "scripts/run.py", tiny_model, str(free_port())]
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as script:
+        try:
+            wait_until(lambda: len(services(script)) == 2, 120)
+            family = psutil.Process(script.pid).children(recursive=True)
+        finally:
+            os.killpg(script.pid, signal.SIGKILL)
+    wait_until(lambda: all_gone(family))
+
+
 @pytest.mark.parametrize("command", ["up", "frontend", "executor"])
 def test_help_lists_every_flag_under_a_group(command):
     text = subprocess.check_output([*TOKENLOOM, command, "--help"], text=True)
     sections = re.findall(r"^(\S.*):\n((?:  .*\n)+)", text, re.M)
     groups = {title: re.findall(r"^  (--[\w-]+)", lines, re.M) for title, lines in sections}
-    assert groups["Options"] == ["--help"]
+    assert groups["Options"] == ["--config", "--help"]
     assert "--model" in groups["Model"] and "--tls-cert" in groups["TLS and access"]
