@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .experts import Groups, Router, Routing
 from .layout import PAGE_SIZE
+from .recurrence import Convolution, DeltaRule
 
 # Raise this whenever a kernel's bits change.
 ARITHMETIC_VERSION = 1
@@ -140,6 +141,10 @@ class Batch:
     lists: Tensor
     # None when no row has one.
     adapters: Adapters | None = None
+    # For recurrent layers, by row. A pass starts from the state that its first row names as the source. Each
+    # run of rows with one target leaves there the state after it. No other pass reads or writes a target.
+    state_sources: Tensor | None = None
+    state_targets: Tensor | None = None
 
 
 class Kernels(ABC):
@@ -274,6 +279,20 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        """A state holds taps - 1 rows of channels. The result is finite for a padding row."""
+
+    @abstractmethod
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence, with each head's output normalized and multiplied by SiLU(z).
+
+        `ba` has each value head's b, whose sigmoid is the update's strength, and then each one's a. It may
+        overwrite `qkv`. The result is finite for a padding row.
+        """
+
+    @abstractmethod
     def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
         """target[target_rows] = source[source_rows], for int32 indices."""
 
@@ -292,6 +311,10 @@ class Kernels(ABC):
     def new_cache(self, layers: int, pages: int, heads: Heads) -> Tensor:
         shape = (layers, pages, *self.page_shape(heads))
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+
+    def new_states(self, count: int, size: int) -> Tensor:
+        """Zeros for recurrent states."""
+        return torch.zeros(count, size, dtype=torch.float32, device=self.device)
 
     def by_slot(self, cache: Tensor) -> Sequence[Tensor]:
         """Views of the whole cache's keys and any values, each [layers, pages, slots, heads, head size].

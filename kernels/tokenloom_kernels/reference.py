@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import reference_recurrence
 from .blocks import dequantize
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
@@ -27,6 +28,9 @@ class ReferenceKernels(ReferenceExperts, ReferenceLatent, Kernels):
     name = "reference"
     # torch picks a product's order of summation by its shape.
     reproducible = False
+
+    convolve = staticmethod(reference_recurrence.convolve)
+    delta_rule = staticmethod(reference_recurrence.delta_rule)
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device = torch.device(device)

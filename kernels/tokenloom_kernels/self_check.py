@@ -12,6 +12,7 @@ from .layout import SAMPLE_RESULT
 from .reference import ReferenceKernels
 from .self_check_experts import check_experts
 from .self_check_latent import check_latents
+from .self_check_recurrence import check_recurrence
 from .synthetic import Draw, make_batch, make_settings, random_blocks, scattered_passes
 
 
@@ -34,6 +35,7 @@ def check_kernels(kernels: Kernels, heads: Heads) -> None:
     check_experts(check)
     check.copies(heads)
     check_latents(check)
+    check_recurrence(check)
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
     passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})
     batch = make_batch(passes, kernels.device, padding=3)

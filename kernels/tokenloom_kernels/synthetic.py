@@ -1,7 +1,7 @@
 """Made-up inputs for the kernels, for the start-up check, the tests and the benchmarks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -49,6 +49,26 @@ def make_batch(passes: Sequence[Pass], device: torch.device, padding: int = 0) -
     columns = dict(zip(_ROW_FIELDS, zip(*rows, strict=True), strict=True), pass_starts=starts, lists=lists)
     tensors = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in columns.items()}
     return Batch(**tensors, adapters=None)
+
+
+def recurrent_batch(
+    passes: Sequence[tuple[int, Sequence[int]]], device: torch.device, padding: int = 0
+) -> Batch:
+    """Each pass is its source state, and a target for each of its rows."""
+    batch = make_batch(scattered_passes([(0, len(targets)) for _, targets in passes])[0], device, padding)
+    pairs = [(source, target) for source, targets in passes for target in targets] + [(0, 0)] * padding
+    sources, targets = torch.tensor(pairs, dtype=torch.int32, device=device).T.contiguous()
+    return replace(batch, state_sources=sources, state_targets=targets)
+
+
+def recurrent_steps(device: torch.device) -> tuple[list[Batch], int]:
+    """Steps that save, share and overwrite states, and how many states they use."""
+    steps = [
+        [(0, [1] * 9 + [2] * 2), (0, [3])],
+        [(1, [4, 5]), (2, [2]), (1, [6]), (3, [3, 7, 7])],
+        [(state, [state]) for state in range(1, 8)],
+    ]
+    return [recurrent_batch(passes, device, padding=2) for passes in steps], 8
 
 
 @dataclass(frozen=True)

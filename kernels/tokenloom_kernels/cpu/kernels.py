@@ -12,6 +12,8 @@ from ..interface import Heads, Kernels, Weight, WeightFormat
 from ..layout import PAGE_SIZE
 from . import attention, experts, panels, rowwise, sampler
 from .adapters import add_adapters
+from .convolution import convolve
+from .delta_rule import delta_rule
 from .latent import add_head_adapters, join_latents, multiply_heads, pack_heads
 from .linear import linear
 from .memory import Arena, reserve
@@ -37,6 +39,7 @@ class CpuKernels(Recorder, Kernels):
     add_head_adapters, join_latents = add_head_adapters, join_latents
     add_adapters, rotate_and_store = add_adapters, rotate_and_store
     route, clamped_swiglu, combine = experts.route, experts.clamped_swiglu, experts.combine
+    convolve, delta_rule = convolve, delta_rule
 
     def __init__(self, threads: int | None = None) -> None:
         if threads is not None and threads < 1:
@@ -59,6 +62,9 @@ class CpuKernels(Recorder, Kernels):
         shape = (layers, pages, *self.page_shape(heads))
         block = reserve(math.prod(shape) * self.cache_dtype.itemsize)
         return torch.from_numpy(block).view(self.cache_dtype).view(shape)
+
+    def new_states(self, count: int, size: int) -> Tensor:
+        return torch.from_numpy(reserve(4 * count * size)).view(torch.float32).view(count, size)
 
     def by_slot(self, cache: Tensor) -> Sequence[Tensor]:
         keys = torch.unflatten(cache[:, :, 0], -1, (-1, PAGE_SIZE)).permute(0, 1, 4, 2, 3)

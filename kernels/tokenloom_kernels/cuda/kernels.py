@@ -18,7 +18,8 @@ from ..interface import (
     WeightFormat,
     head_norm_fields,
 )
-from . import attention, products
+from ..recurrence import Convolution, DeltaRule
+from . import attention, products, recurrence
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .latent import CudaLatent
@@ -150,6 +151,14 @@ class CudaKernels(CudaExperts, CudaLatent, Kernels):
             # Where a context is split depends on its company. The batch is held so that its id stays its own.
             plans[key] = batch, attention.plan_attention(self._launch, batch, heads, not self.reproducible)
         return attention.attend(self._launch, plans[key][1], queries, cache, batch, heads, sinks)
+
+    def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
+        return recurrence.convolve(self._launch, x, convolution, states, batch)
+
+    def delta_rule(
+        self, qkv: Tensor, z: Tensor, ba: Tensor, rule: DeltaRule, states: Tensor, batch: Batch
+    ) -> Tensor:
+        return recurrence.delta_rule(self._launch, qkv, z, ba, rule, states, batch)
 
     def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:
         if target.dtype != source.dtype or target.shape[1:] != source.shape[1:]:

@@ -6,16 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.host_cuda.nvrtc import compile_for
-from tokenloom_kernels.cuda import attention, experts, kernels, latent, products
+from tokenloom_kernels.cuda import attention, experts, kernels, latent, products, recurrence
 from tokenloom_kernels.cuda.program import SOURCES, Program
 
 PROGRAMS = [
     *(
         value
-        for module in (kernels, attention, experts)
+        for module in (kernels, attention, experts, recurrence)
         for value in vars(module).values()
         if isinstance(value, Program)
     ),
+    *map(recurrence.convolution_program, (3, 4)),
+    recurrence.scan_program(128),
     *kernels.EMBED.values(),
     *kernels.ROTATE.values(),
     *(latent.MULTIPLY, latent.ADAPT, latent.JOIN),

@@ -28,8 +28,8 @@ def test_the_check_runs_every_kernel_file():
     "operation",
     [
         *("embed", "linear", "logits", "add_adapters", "norm", "activate", "rotate_and_store", "attend"),
-        *("copy_rows", "copy_pages", "sample"),
         *("grouped_linear", "clamped_swiglu", "combine"),
+        *("copy_rows", "copy_pages", "sample", "convolve", "delta_rule"),
     ],
 )
 def test_a_wrong_kernel_is_named(operation):
