@@ -4,8 +4,8 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN pip install "pip>=25.1" \
     && useradd --uid 10001 --create-home tokenloom \
     && install -d -o tokenloom /cache
-# Models and compiled kernels, which a volume keeps between starts.
-ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba CUPY_CACHE_DIR=/cache/cupy
+# Models, their hashes and compiled kernels, which a volume keeps between starts.
+ENV XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba CUPY_CACHE_DIR=/cache/cupy
 WORKDIR /app
 COPY pyproject.toml constraints.txt ./
 ENTRYPOINT ["tokenloom"]

@@ -10,6 +10,7 @@ x-service: &service
   stop_grace_period: 30s
   environment:
     TOKENLOOM_MODEL: ${TOKENLOOM_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    TOKENLOOM_REVISION:
     HF_TOKEN:
   volumes: [cache:/cache]
 

@@ -61,7 +61,10 @@ def _checked(place: str, table: Mapping[str, Any], settings: Settings) -> dict[s
             value = [value]
         field: Any = Annotated[kind, pydantic.Field(ge=bounds.get("min"), le=bounds.get("max"))]
         try:
-            values[name] = pydantic.TypeAdapter(field).validate_python(value, strict=True)
+            # Text is parsed as a variable's is, since templates quote their numbers. But true isn't 1.
+            values[name] = pydantic.TypeAdapter(field).validate_python(
+                value, strict=not isinstance(value, str)
+            )
         except pydantic.ValidationError as error:
             raise StartupError(f"{place} {key} is {value!r}: {error.errors()[0]['msg'].lower()}") from error
     return values

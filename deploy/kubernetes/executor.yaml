@@ -27,6 +27,11 @@ spec:
           args: [executor, --host=0.0.0.0, --port=50052, --device=cuda]
           envFrom:
             - configMapRef: {name: tokenloom}
+          env:
+            # For a gated or private model.
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tokenloom-hub, key: token, optional: true}
           ports:
             - {name: grpc, containerPort: 50052}
           resources:

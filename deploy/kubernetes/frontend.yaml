@@ -28,6 +28,11 @@ spec:
             - --metrics-port=9464
           envFrom:
             - configMapRef: {name: tokenloom}
+          env:
+            # For a gated or private model.
+            - name: HF_TOKEN
+              valueFrom:
+                secretKeyRef: {name: tokenloom-hub, key: token, optional: true}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}

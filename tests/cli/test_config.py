@@ -15,7 +15,7 @@ from tokenloom_frontend import main as frontend_main
 CONFIG = """
 model = "org/größe"
 kv-pages = 64
-max_requests = 7
+max_requests = "7"
 drain_seconds = 3
 
 [frontend]

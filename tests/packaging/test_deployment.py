@@ -4,15 +4,21 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 
+import grpc
 import kubernetes_validate
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 import tokenloom
+from tests.support.certificates import Authority
+from tests.support.fake_service import FakeService
 from tests.support.processes import START_SECONDS, TOKENLOOM, free_port
 from tests.support.tools import ROOT, output_of, tool
+from tokenloom_cli.main import app
 
 
 class Localizer:
@@ -88,10 +94,14 @@ def test_the_gpu_variant_and_the_monitoring_profile_name_what_exists():
     assert f"--metrics-port={port}" in services[host]["command"]
 
 
+def render(folder):
+    documents = yaml.safe_load_all(output_of(tool("kustomize"), "build", folder))
+    return {(document["kind"], document["metadata"]["name"]): document for document in documents}
+
+
 @pytest.fixture(scope="module")
 def manifests():
-    documents = yaml.safe_load_all(output_of(tool("kustomize"), "build", "deploy/kubernetes"))
-    return {(document["kind"], document["metadata"]["name"]): document for document in documents}
+    return render("deploy/kubernetes")
 
 
 def test_the_manifests_fit_the_kubernetes_schemas(manifests):
@@ -120,3 +130,38 @@ def test_the_kubernetes_commands_serve_and_pass_their_probes(manifests, tiny_mod
         for container in containers:
             probe = ["health", f"--address=127.0.0.1:{container['readinessProbe']['grpc']['port']}"]
             assert output_of(*localize(probe)) == "SERVING\n"
+
+
+@pytest.mark.parametrize(
+    ("role", "service_name"), [("frontend", "tokenloom"), ("executor", "tokenloom-executors")]
+)
+def test_with_tls_the_probes_pass_on_a_certificate_that_names_the_service(tmp_path, role, service_name):
+    folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "kubernetes")
+    (path := folder / "kustomization.yaml").write_text(
+        path.read_text().replace("# components:", "components:")
+    )
+    manifests = render(folder)
+    kubernetes_validate.validate(
+        deployment := manifests["Deployment", f"tokenloom-{role}"], "1.30", strict=True
+    )
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    settings = manifests["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
+    assert any(settings["TOKENLOOM_TLS_KEY"].startswith(m["mountPath"]) for m in container["volumeMounts"])
+    assert [variable["name"] for variable in container["env"]] == ["HF_TOKEN"]
+    probes = [
+        probe for name, probe in container.items() if name.endswith("Probe") and "tcpSocket" not in probe
+    ]
+    assert probes and not any("grpc" in probe for probe in probes)
+
+    authority = Authority(tmp_path, "ca")
+    cert, key = authority.issue(service_name)
+    port = manifests["Service", service_name]["spec"]["ports"][0]["port"]
+    with FakeService(grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())])) as service:
+        local = {
+            f"--address=127.0.0.1:{port}": f"--address={service.address}",
+            f"--ca-file={settings['TOKENLOOM_EXECUTOR_TLS_CA']}": f"--ca-file={authority.cert}",
+        }
+        for probe in probes:
+            program, *words = probe["exec"]["command"]
+            assert program == "tokenloom" and local.keys() <= set(words)
+            assert CliRunner().invoke(app, [local.get(word, word) for word in words]).stdout == "SERVING\n"

@@ -113,6 +113,7 @@ def test_an_installed_copy_is_whole_and_serves(repository, tiny_model, tmp_path,
         names = output_of("git", "ls-files", cwd=repository / folder).splitlines()
         assert names and [name for name in names if not (packages / package / name).is_file()] == []
     assert (tmp_path / "env/share/tokenloom/protos/tokenloom/v1/inference.proto").is_file()
+    assert (tmp_path / "env/share/tokenloom/protos/google/rpc/error_info.proto").is_file()
 
     port = free_port()
     flags = ["--model", tiny_model, "--port", str(port), "--kernels", kernels, "--kv-pages", "8"]

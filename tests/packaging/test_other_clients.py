@@ -1,10 +1,13 @@
 """The examples in each language, and the docs' grpcurl lines, against a real stack."""
 
+import os
 import re
 import shlex
 import sys
 
 import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.rpc import error_details_pb2, status_pb2
 
 import tokenloom
 from tests.support.processes import wait_until
@@ -40,3 +43,24 @@ def test_the_grpcurl_lines_run(smol_stack, page):
         words[place] = smol_stack.address
         output = output_of(tool("grpcurl"), *words)
         assert "FINISH_REASON_" in output if "/Generate" in words[-1] else output.strip()
+
+
+def test_the_recipe_works_outside_the_clone_and_gives_the_standard_details(tmp_path):
+    tool("protoc-gen-go-grpc")
+    [recipe] = re.findall(r"```sh\n(mkdir -p protos.*?)```", (ROOT / "docs/api.md").read_text(), re.S)
+    output_of("sh", "-ec", recipe, cwd=tmp_path, env={**os.environ, "TOKENLOOM": str(ROOT)})
+    assert {"inference_grpc.pb.go", "error_info.pb.go"} <= {
+        path.name for path in tmp_path.glob("gen/**/*.go")
+    }
+
+    output_of("buf", "build", "protos", "-o", "all.binpb", cwd=tmp_path)
+    files = FileDescriptorSet.FromString((tmp_path / "all.binpb").read_bytes()).file
+    ours = {
+        message.name: message
+        for file in files
+        if file.package == "google.rpc"
+        for message in file.message_type
+    }
+    for standard in status_pb2.Status, error_details_pb2.ErrorInfo, error_details_pb2.RetryInfo:
+        fields = [(field.name, field.number, field.type) for field in standard.DESCRIPTOR.fields]
+        assert [(field.name, field.number, field.type) for field in ours[standard.__name__].field] == fields
