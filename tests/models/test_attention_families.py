@@ -7,7 +7,7 @@ from transformers import AutoConfig, Gemma4ForConditionalGeneration
 
 from tests.support.cpu_kernels import cpu
 from tests.support.direct_model import TOLERANCE, DirectModel, expected_logprobs, gap
-from tests.support.families import FEATURES, edited, filled, rope, write_family
+from tests.support.families import FEATURES, edited, rope, write_family
 from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
 from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
@@ -37,34 +37,6 @@ def test_a_variant_matches_transformers(variant, tmp_path):
     expected = expected_logprobs(load_reference(write_family(tmp_path, family, **changes)))
     assert gap(DirectModel(tmp_path).logprobs(), expected) < EXACT
     assert gap(DirectModel(tmp_path, cpu()).logprobs(), expected) < TOLERANCE
-
-
-TURNED_OFF = {
-    "embedding multiplier": ("granite", {"embedding_multiplier": 1.0}),
-    "attention multiplier": ("granite", {"attention_multiplier": 0.25}),
-    "residual multiplier": ("granite", {"residual_multiplier": 1.0}),
-    "logit multiplier": ("granite", {"logits_scaling": 1.0}),
-    "layers without rotary": ("smollm3", {"no_rope_layers": [1] * 4}),
-    "interleaved rotary": ("deepseek_v3", {"rope_interleave": False}),
-    "yarn's gain on scores": ("deepseek_v3", rope("deepseek_v3", mscale_all_dim=0, attention_factor=1.0)),
-    "latent norm": ("deepseek_v3", filled("kv_a_layernorm.weight", 1)),
-    "compressed queries' norm": ("deepseek_v3", filled("q_a_layernorm.weight", 1)),
-    "latent bias": ("deepseek_v3", filled("kv_a_proj_with_mqa.bias", 0)),
-    "soft cap": ("gemma4_text", {"final_logit_softcapping": None}),
-    "layer scalars": ("gemma4_text", filled("layer_scalar", 1)),
-    "per-layer table": ("gemma4_text", filled("embed_tokens_per_layer.weight", 0)),
-    "per-layer projection's norm": ("gemma4_text", filled("per_layer_projection_norm.weight", 1)),
-    "router's norm": ("gemma4_text", filled("router.scale", 1)),
-    "experts' scales": ("gemma4_text", filled("per_expert_scale", 1)),
-    "still pairs": ("gemma4_text", rope("gemma4_text", full_attention={"rope_theta": 5000.0})),
-}
-
-
-@pytest.mark.parametrize("feature", TURNED_OFF)
-def test_turning_off_one_feature_breaks_the_tolerance(feature, family_folder, tmp_path):
-    family, changes = TURNED_OFF[feature]
-    without = DirectModel(edited(family_folder(family), tmp_path / "off", **changes))
-    assert gap(without.logprobs(), DirectModel(family_folder(family)).logprobs()) > 2 * TOLERANCE
 
 
 def test_the_cache_holds_one_compressed_vector_a_token(family_folder):

@@ -78,6 +78,23 @@ TURNED_OFF = {
     "learned positions": ("gpt2", filled("wpe.weight", 0)),
     "norm bias": ("gpt2", filled("ln_2.bias", 0)),
     "attention scale": ("gpt2", {"scale_attn_weights": False}),
+    "embedding multiplier": ("granite", {"embedding_multiplier": 1.0}),
+    "attention multiplier": ("granite", {"attention_multiplier": 0.25}),
+    "residual multiplier": ("granite", {"residual_multiplier": 1.0}),
+    "logit multiplier": ("granite", {"logits_scaling": 1.0}),
+    "layers without rotary": ("smollm3", {"no_rope_layers": [1] * 4}),
+    "interleaved rotary": ("deepseek_v3", {"rope_interleave": False}),
+    "yarn's gain on scores": ("deepseek_v3", rope("deepseek_v3", mscale_all_dim=0, attention_factor=1.0)),
+    "latent norm": ("deepseek_v3", filled("kv_a_layernorm.weight", 1)),
+    "compressed queries' norm": ("deepseek_v3", filled("q_a_layernorm.weight", 1)),
+    "latent bias": ("deepseek_v3", filled("kv_a_proj_with_mqa.bias", 0)),
+    "soft cap": ("gemma4_text", {"final_logit_softcapping": None}),
+    "layer scalars": ("gemma4_text", filled("layer_scalar", 1)),
+    "per-layer table": ("gemma4_text", filled("embed_tokens_per_layer.weight", 0)),
+    "per-layer projection's norm": ("gemma4_text", filled("per_layer_projection_norm.weight", 1)),
+    "router's norm": ("gemma4_text", filled("router.scale", 1)),
+    "experts' scales": ("gemma4_text", filled("per_expert_scale", 1)),
+    "still pairs": ("gemma4_text", rope("gemma4_text", full_attention={"rope_theta": 5000.0})),
 }
 
 
@@ -177,7 +194,7 @@ def test_an_explicit_head_size_shapes_pages_and_rotary_tables(family_folder):
     expected = load_reference(family_folder("llama")).model.rotary_emb.inv_freq
     assert (direct.model.embedding.hidden_size, heads.queries, heads.size) == (64, 4, 32)
     assert [spec.head_size for spec in direct.model.cache_layout.specs] == [32]
-    torch.testing.assert_close(direct.key_frequencies().float(), expected.expand(2, 16))
+    torch.testing.assert_close(torch.stack(direct.key_frequencies()).float(), expected.expand(2, 16))
 
 
 def test_gemma_is_served_from_a_checkpoint_with_a_vision_tower(family_folder, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.direct_model import TOLERANCE, DirectModel, expected_logprobs, gap
-from tests.support.tiny_models import VOCAB_SIZE, load_reference
+from tests.support.tiny_models import VOCAB_SIZE, load_reference, soften_scores
 from tokenloom_kernels.cpu import CpuKernels
 
 
@@ -71,6 +71,18 @@ RELEASES = {
         "vision_config": {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1},
     },
 }
+RELEASES["DeepSeek-V3"] = release(
+    "deepseek_v3", 56, 2, 2, 163_840, rope_theta=10_000, first_k_dense_replace=1, num_nextn_predict_layers=1,
+    q_lora_rank=1536, kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128,
+    rope_scaling={"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+)  # fmt: skip
+RELEASES["Gemma 4 E2B"] = release(
+    "gemma4_text", 64, 2, 1, 131_072, head_dim=256, global_head_dim=512, num_global_key_value_heads=None,
+    num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, num_kv_shared_layers=2,
+    use_double_wide_mlp=True, vocab_size_per_layer_input=VOCAB_SIZE + 3, final_logit_softcapping=30.0,
+    enable_moe_block=False, num_experts=None, top_k_experts=None, use_bidirectional_attention=None,
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", RELEASES)
@@ -80,6 +92,7 @@ def test_a_release_matches_transformers_on_the_cpu_kernels(name, tmp_path):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path))
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * min(0.2, parameter.shape[-1] ** -0.5)
+    soften_scores(model)
     model.save_pretrained(tmp_path)
     config.write_text(json.dumps(RELEASES[name]))
 

@@ -169,6 +169,33 @@ def test_shifted_slots_in_other_families(tmp_path, family, changes):
     check_shifted_window(with_pages(new_rig(model, "reference")), load_reference(model))
 
 
+@pytest.mark.parametrize("kernels", list(KERNELS)[1:-1])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {"first_k_dense_replace": 2}),
+        ("gemma4_text", {"sliding_window": 64, "enable_moe_block": False}),
+    ],
+    ids=["latent", "shared"],
+)
+def test_masks_positions_and_moved_slots_on_other_kinds_of_page(tmp_path, kernels, family, changes):
+    """Only distances count, so a context that has moved on by 50 positions gives the same results."""
+    model = write_family(tmp_path, family, **changes)
+    rig, reference = new_rig(model, kernels), load_reference(model)
+    rig.runner._cache.tensor.fill_(torch.nan)
+    session, bias = with_pages(rig), torch.full((23, 23), -torch.inf).triu(1)
+    bias[20:, 4:12] = -torch.inf
+    wanted = expected(reference, PROMPT[:23], attention_mask=bias[None, None])[20:]
+    assert gap(wanted, expected(reference, PROMPT[:23])[20:]) > 10 * TOLERANCE
+
+    session.call(forward=forward(PROMPT[:20], sample=None))
+    move = {"source_pages": [0, 1], "target_pages": [3, 2], "source_slots": range(20), "position_shift": 50}
+    session.call(copy_slots=move)
+    masks = [{"runs": [4, 8, rest]} for rest in (9, 10, 11)]
+    found = logprobs(session, PROMPT[20:23], 23, kv_pages=[3, 2], positions=range(70, 73), mask=masks)
+    assert gap(found, wanted) < TOLERANCE
+
+
 def test_an_adapter_applies_to_its_own_passes_and_is_let_go_after_them(tmp_path, tiny_model, reference):
     from peft import PeftModel
 

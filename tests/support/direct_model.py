@@ -47,8 +47,8 @@ class DirectModel:
         return self.model.embedding.logits(hidden).log_softmax(-1).cpu()
 
     def key_frequencies(self):
-        """[layers, rotary width / 2]."""
-        return torch.stack([layer.rotary.frequencies for layer in self.model.attention_layers])
+        """Those of each layer."""
+        return [layer.rotary.frequencies for layer in self.model.attention_layers]
 
 
 def context_for(model, batch, pages):

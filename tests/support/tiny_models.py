@@ -70,13 +70,17 @@ def write_model(folder, family="llama", dtype=torch.float32, seed=0, **config):
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "layer_scalar")):
                 buffer += torch.randn_like(buffer) * 0.2
-        # Gemma 4 doesn't scale its scores. Its key norms do, or a float16 key would be too coarse for them.
-        for name, parameter in model.named_parameters():
-            if family == "gemma4_text" and name.endswith("k_norm.weight"):
-                parameter /= len(parameter) ** 0.5
+    soften_scores(model)
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)
     return folder
+
+
+def soften_scores(model):
+    """Gemma 4 leaves the scaling of scores to its key norms. With none, float16 keys are too coarse."""
+    for name, parameter in model.named_parameters():
+        if model.config.model_type == "gemma4_text" and name.endswith("k_norm.weight"):
+            parameter.data /= len(parameter) ** 0.5
 
 
 def load_reference(model, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, and Kimi K2 and others that follow them: latent attention, and experts."""
+"""DeepSeek-V3 and R1, and the models that share their architecture: latent attention, and experts."""
 
 from functools import partial
 from typing import Any

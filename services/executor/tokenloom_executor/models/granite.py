@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -19,6 +19,8 @@ _GGUF_KEYS = {
     "attention.scale": "attention_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
+    # llama.cpp takes it for a switch of the rotary encoding.
+    "rope.scaling.finetuned": "rope_finetuned",
 }
 
 
@@ -27,6 +29,7 @@ class GraniteConfig(DecoderConfig):
     attention_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
     logits_scaling: Positive = 1.0
+    rope_finetuned: Literal[True] = True
 
     def heads(self, layer: int) -> Heads:
         return replace(super().heads(layer), scale=self.attention_multiplier)
