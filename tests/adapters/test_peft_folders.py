@@ -77,6 +77,18 @@ def test_a_setting_that_leaves_a_plain_adapter_is_served(config, shelf):
     assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
 
 
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_adapter_on_experts_is_refused(fused, shelf_for, tmp_path):
+    shelf = shelf_for(write_family(tmp_path / "model", "glm4_moe"))
+    path = (
+        shelf.write("a", target_modules="all-linear" if fused else ["q_proj"]) / "adapter_model.safetensors"
+    )
+    if not fused:
+        expert = "base_model.model.model.layers.1.mlp.experts.0.up_proj.lora_A.weight"
+        save_file(load_file(path) | {expert: torch.ones(8, 64)}, path)
+    assert_refused(shelf, "a", "LoRA on experts and routers isn't supported")
+
+
 def test_trained_biases_are_refused(shelf_for, tmp_path):
     shelf = shelf_for(write_family(tmp_path / "model", "qwen2"))
     for bias in ("all", "lora_only"):

@@ -75,6 +75,19 @@ TURNED_OFF = {
     "gemma's key norm": ("gemma3_text", filled("k_norm.weight", 0)),
     "norm after attention": ("gemma3_text", filled("post_attention_layernorm.weight", 0)),
     "norm after mlp": ("gemma3_text", filled("post_feedforward_layernorm.weight", 0)),
+    "experts for each token": ("mixtral", {"num_experts_per_tok": 3}),
+    "unnormalized experts": ("qwen3_moe", {"norm_topk_prob": True}),
+    "groups of experts": ("glm4_moe", {"topk_group": 4}),
+    "correction bias": ("glm4_moe", filled("e_score_correction_bias", 0)),
+    "routed scale": ("glm4_moe", {"routed_scaling_factor": 1.0}),
+    "shared experts": ("glm4_moe", filled("shared_experts.down_proj.weight", 0)),
+    "router bias": ("gpt_oss", filled("router.bias", 0)),
+    "experts' first bias": ("gpt_oss", filled("gate_up_proj_bias", 0)),
+    "experts' second bias": ("gpt_oss", filled("down_proj_bias", 0)),
+    "clamped activation": ("gpt_oss", {"swiglu_limit": 7.0}),
+    "activation's slope": ("gpt_oss", {"swiglu_alpha": 1.0}),
+    "sinks": ("gpt_oss", filled("sinks", -100)),
+    "alternating windows": ("gpt_oss", {"layer_types": ["sliding_attention"] * 2}),
     "learned positions": ("gpt2", filled("wpe.weight", 0)),
     "norm bias": ("gpt2", filled("ln_2.bias", 0)),
     "attention scale": ("gpt2", {"scale_attn_weights": False}),
@@ -127,6 +140,11 @@ def test_older_spellings_of_rotary_settings_match(scaling, type_key, family_fold
 
 OLDER_CONFIGS = {
     "qwen2": (["layer_types"], {"attention_bias": True}),
+    "qwen3_moe": (["num_local_experts", "num_experts"], {"num_experts": 6}),
+    "gpt_oss": (
+        ["layer_types", "rope_parameters"],
+        {"rope_scaling": {**YARN, "truncate": False}, "rope_theta": 1000},
+    ),
     "phi3": (
         ["rope_parameters"],
         {

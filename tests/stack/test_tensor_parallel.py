@@ -87,7 +87,9 @@ def test_what_cannot_be_sharded_is_refused_by_name(flag, name):
         ranks.lead(ExecutorSettings(model="any", tensor_parallel=2, **{flag: "some"}))
 
 
-@pytest.mark.parametrize("family", ["phi3", "qwen2", "gemma3_text", "deepseek_v3", "gemma4_text"])
+@pytest.mark.parametrize(
+    "family", ["phi3", "qwen2", "gemma3_text", "deepseek_v3", "gemma4_text", "glm4_moe", "gpt_oss"]
+)
 def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family):
     write_family(tmp_path, family)
     meeting, parts = threading.Barrier(2, timeout=SECONDS), {}

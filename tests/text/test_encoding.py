@@ -128,6 +128,15 @@ def test_tokens_that_only_the_config_lists_or_calls_special_count_as_in_transfor
     assert {320, 321, 322} & {*tm.encode_chat(text, [{"role": "user", "content": source}]).ids} == {322}
 
 
+def test_added_tokens_past_the_output_layer_are_ordinary_text(tmp_path, tiny_text):
+    """Gemma 3 1B's tokenizer has an image token that its model lacks."""
+    tm.write_byte_level(tmp_path, added=["<kept>", "<plain>"], special=["<image_soft_token>"])
+    (tmp_path / "config.json").write_text('{"vocab_size": 321}')
+    text, source = tm.load(tmp_path), "the <image_soft_token> fox<plain>"
+    assert len(text.pieces) == 321
+    assert tm.encode(text, source + "<kept>") == [*tm.encode(tiny_text, source), 320]
+
+
 def test_truncation_and_padding_saved_in_the_file_are_off(tmp_path, tiny_text):
     path = str(tm.write_byte_level(tmp_path) / "tokenizer.json")
     tokenizer = Tokenizer.from_file(path)

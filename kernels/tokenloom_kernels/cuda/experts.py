@@ -11,6 +11,7 @@ from .program import Program
 
 CHOOSE = Program("experts_choose")
 SORT = Program("experts_sort", threads=512, macros=(("MAX_EXPERTS", MAX_EXPERTS),))
+GATHER = Program("copy_rows", threads=256)
 COMBINE = Program("experts_combine")
 CLAMPED_SWIGLU = Program("clamped_swiglu")
 
@@ -35,8 +36,12 @@ class CudaExperts:
         return Routing(Groups(starts, matrices, count, sources), places.view(rows, rule.top_k), weights)
 
     def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
-        # A copy costs less than the registers that the product would need to follow the indices.
-        x = x if groups.sources is None else x.index_select(0, groups.sources)
+        if groups.sources is not None:
+            # A copy, since the product has no registers to spare for following indices.
+            source, x = x.view(torch.uint8), self._launch.empty(len(groups.sources), x.shape[1])
+            self._launch(
+                GATHER, (len(x),), x.view(torch.uint8), None, source, groups.sources, source.shape[1], 0
+            )
         return products.multiply(self._launch, x, stack, self._launch.dtype, groups)
 
     def clamped_swiglu(self, x: Tensor, alpha: float, limit: float) -> Tensor:

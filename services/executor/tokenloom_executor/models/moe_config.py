@@ -18,6 +18,7 @@ Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 class MoeConfig(Config):
     num_experts: ExpertCount = 8
     num_experts_per_tok: Choices = 2
+    scoring_func: Literal["softmax"] = "softmax"
 
     def routing(self, normalize: bool = True) -> RoutingRule:
         if self.num_experts_per_tok > self.num_experts:

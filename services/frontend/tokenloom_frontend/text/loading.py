@@ -52,9 +52,7 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
     elif files.gguf:
         return gguf.gguf_vocabulary(files.gguf.metadata)
     elif settings.random_weights:
-        config = files.read_json("config.json") or {}
-        size = config.get("text_config", config).get("vocab_size")
-        if not isinstance(size, int):
+        if (size := folder.configured_vocab_size(files)) is None:
             raise ValueError("--random-weights needs a config.json with a vocab_size")
         return synthetic_vocabulary(size, eos_ids)
     else:

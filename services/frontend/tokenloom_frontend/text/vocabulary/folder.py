@@ -20,7 +20,8 @@ def folder_vocabulary(files: ModelFiles) -> Vocabulary:
         except Exception as error:  # the library raises no narrower class
             raise ValueError(f"tokenizer.json is damaged: {error}") from error
         del description
-        return configured(Vocabulary(HuggingFaceTokenizer(inner, _add_tokens(inner, config))), files)
+        tokenizer = HuggingFaceTokenizer(inner, _add_tokens(inner, config), configured_vocab_size(files))
+        return configured(Vocabulary(tokenizer), files)
     for name in ("tokenizer.model", "original/tokenizer.model"):
         if (path := files.find(name)) and is_rank_file(path):
             return configured(llama3_encoding(path), files)
@@ -53,6 +54,13 @@ def folder_templates(files: ModelFiles) -> dict[str, str]:
         case list(entries) if all(isinstance(e, dict) and e.keys() >= {"name", "template"} for e in entries):
             return {str(entry["name"]): str(entry["template"]) for entry in entries}
     raise ValueError("chat_template must be a string, or a list of names and templates")
+
+
+def configured_vocab_size(files: ModelFiles) -> int | None:
+    config = files.read_json("config.json") or {}
+    nested = config.get("text_config")
+    size = (nested if isinstance(nested, dict) and "vocab_size" in nested else config).get("vocab_size")
+    return size if isinstance(size, int) else None
 
 
 def configured_eos_ids(files: ModelFiles) -> list[int]:

@@ -33,16 +33,24 @@ def sentencepiece_piece(token: str) -> bytes:
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    """Takes over `inner`. Added tokens in `also_special` count as special, as in transformers."""
+    """Takes over `inner`. Added tokens in `also_special` count as special, as in transformers.
 
-    def __init__(self, inner: tokenizers.Tokenizer, also_special: Collection[str] = ()) -> None:
+    Added tokens from `vocab_size` up have no row in the model, so what spells one is ordinary text.
+    """
+
+    def __init__(
+        self, inner: tokenizers.Tokenizer, also_special: Collection[str] = (), vocab_size: int | None = None
+    ) -> None:
         self._inner = inner
         inner.no_truncation()
         inner.no_padding()
         added = inner.get_added_tokens_decoder()
+        rowless = {i: added.pop(i) for i in list(added) if vocab_size and i >= vocab_size}
         special = {i: token for i, token in added.items() if token.special or token.content in also_special}
         piece_of = _piece_reader(inner)
         ids = inner.get_vocab()
+        for token in rowless.values():
+            del ids[token.content]
         pieces = [b""] * (max(ids.values()) + 1)
         for spelling, token_id in ids.items():
             verbatim = token_id in special or (token_id in added and piece_of is byte_level_piece)
@@ -58,7 +66,7 @@ class HuggingFaceTokenizer(Tokenizer):
         # gets a secret alias that it does find, with the same effect on the text around it.
         secret = secrets.token_hex(12)
         self._aliases = {token_id: f"<{secret}{token_id}>" for token_id in special}
-        inner.add_special_tokens([token for token in special.values() if not token.special])
+        inner.add_special_tokens([token for token in (special | rowless).values() if not token.special])
         aliases = [
             AddedToken(self._aliases[i], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
             for i, token in special.items()
