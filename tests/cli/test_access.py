@@ -1,10 +1,14 @@
 """The client's TLS and token flags, against `tokenloom up` with both on."""
 
+import signal
+
+import psutil
 import pytest
 
 import tokenloom
 from tests.support.certificates import Authority
-from tests.support.processes import START_SECONDS, Service
+from tests.support.direct_model import DirectModel
+from tests.support.processes import START_SECONDS, Service, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +46,26 @@ def test_a_probe_on_loopback_names_the_certificates_host(run, guarded):
     assert run("health", address, *tls, "--server-name", "tokenloom.example").exit_code == 1
     assert run("health", address, *tls).exit_code == 1
     assert run("health", address, *tls, "--server-name", "localhost").exit_code == 0
+
+
+def test_sighup_reaches_the_services_and_ends_none(run, guarded):
+    up, tls = guarded
+    auth, children = tls[1].with_name("auth.toml"), psutil.Process(up.process.pid).children()
+    assert run("models", up, *tls, "--token", "new-token").exit_code == 1
+    auth.write_text(auth.read_text() + 'new = ["new-token"]\n')
+    up.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: run("models", up, *tls, "--token", "new-token").exit_code == 0)
+    assert run("chat", up, *tls, "--token", "new-token", "--max-tokens", 2, "hi").exit_code == 0
+    assert psutil.Process(up.process.pid).children() == children
+
+
+def test_the_fingerprint_is_the_same_wherever_it_is_shown(run, guarded, tiny_model):
+    up, tls = guarded
+    for command in "models", "stats":
+        assert (
+            DirectModel(tiny_model).model.fingerprint
+            in run(command, up, *tls, "--token", "admin-token").stdout
+        )
 
 
 def test_each_missing_credential_is_named(run, guarded):

@@ -4,12 +4,17 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file, save_file
+from structlog.testing import capture_logs
 
 from tests.support.direct_model import DirectModel
-from tokenloom_common import file_hashes
+from tests.support.processes import wait_until
+from tests.support.toy_runner import Rig, ToyRunner
+from tokenloom_common import file_hashes, logs
 from tokenloom_common.failures import StartupError
 from tokenloom_common.model_files import ModelFiles
+from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.models.identity import arithmetic
+from tokenloom_executor.running.interface import ModelFacts
 from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.reference import ReferenceKernels
 
@@ -59,6 +64,24 @@ def test_the_arithmetic_names_the_kernels_the_cache_type_and_the_ranks(tiny_mode
         seen.append(arithmetic(model))
     seen.append(arithmetic(DirectModel(tiny_model, ReferenceKernels(), shard=Shard(0, 2)).model))
     assert len(set(seen)) == 5
+
+
+def test_both_identities_head_the_caches_keys(monkeypatch):
+    heads, page = set(), PrefixKeys.page
+    monkeypatch.setattr(
+        PrefixKeys, "page", lambda keys, *rest: heads.add(keys._chain[0]) or page(keys, *rest)
+    )
+    for weights, sums in ("a", "x"), ("a", "x"), ("b", "x"), ("a", "y"):
+        monkeypatch.setattr(ToyRunner, "facts", ModelFacts(fingerprint=weights, arithmetic=sums))
+        Rig(ToyRunner()).run(list(range(3, 40)), 1)
+    assert len(heads) == 3
+
+
+def test_a_slow_step_logs_that_it_goes_on(monkeypatch):
+    monkeypatch.setattr(logs, "PROGRESS_SECONDS", 0.001)
+    with capture_logs() as lines, logs.progress_lines("hashing weights", file="f"):
+        wait_until(lambda: len(lines) > 1)
+    assert (lines[0]["event"], lines[0]["file"]) == ("hashing weights", "f")
 
 
 def test_a_large_file_is_read_again_only_when_it_has_changed(tmp_path, monkeypatch):

@@ -72,7 +72,8 @@ def test_an_image_is_built_from_all_that_the_wheel_needs():
     needed = ["pyproject.toml", "constraints.txt", project["readme"], *project["license-files"]]
     needed += setuptools["package-dir"].values()
     needed += [path for paths in setuptools["data-files"].values() for path in paths]
-    assert {path.split("/")[0] for path in needed} == admitted
+    covering = [{entry for entry in admitted if Path(path).is_relative_to(entry)} for path in needed]
+    assert all(covering) and set().union(*covering) == admitted
 
 
 @pytest.fixture(scope="module")
