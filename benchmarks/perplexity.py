@@ -1,6 +1,8 @@
 """Perplexity and executor memory for each weight format, beside llama.cpp on the same file and windows.
 
-python -m benchmarks.perplexity TEXT --llama-bin DIR
+Needs llama-perplexity and llama-quantize on the PATH.
+
+python -m benchmarks.perplexity TEXT
 """
 
 import argparse
@@ -12,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import tokenloom
-from benchmarks.cpu.engines import make_gguf
+from benchmarks.cpu.files import converted
 from benchmarks.cpu.rounds import LARGE, SMALL
 from tests.support.processes import stack
 
@@ -37,12 +39,9 @@ def measure(text: str, windows: int, model: str, *flags: str) -> tuple[float, fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("text", type=Path, help=f"UTF-8, of at least {2 * WINDOW} tokens")
-    parser.add_argument(
-        "--llama-bin", type=Path, required=True, help="holds llama-perplexity and llama-quantize"
-    )
     parser.add_argument("--model", choices=[SMALL, LARGE], default=SMALL)
     parser.add_argument("--quantize", nargs="*", default=["none", "q8_0", "q4_0"], help="from safetensors")
-    parser.add_argument("--types", nargs="+", default=["F16", "Q8_0", "Q5_0", "Q4_K_M", "Q4_0"])
+    parser.add_argument("--types", nargs="+", default=["BF16", "Q8_0", "Q5_0", "Q4_K_M", "Q4_0"])
     parser.add_argument("--windows", type=int, default=8, help=f"the most windows of {WINDOW} tokens")
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig").rstrip("\n")
@@ -51,10 +50,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (clean := Path(scratch) / "text.txt").write_text(text, encoding="utf-8")
         for kind in options.types:
-            path = make_gguf(options.model, kind, options.llama_bin, Path(scratch))
+            path = converted(options.model, kind, Path(scratch))
             flags = ["-m", path, "-f", clean, "-c", WINDOW, "--chunks", options.windows, "--no-escape"]
             log = subprocess.run(
-                list(map(str, [options.llama_bin / "llama-perplexity", *flags])),
+                list(map(str, ["llama-perplexity", *flags])),
                 capture_output=True,
                 text=True,
                 errors="replace",

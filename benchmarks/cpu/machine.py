@@ -19,7 +19,7 @@ from tokenloom_kernels.cpu.vectors import fma, reduce, splat
 # As many independent sums as the registers hold.
 CHAINS = HOST.float_tiling.sums
 TURNS = 20_000_000
-STREAMS = 4
+STREAMS = 8
 
 
 class Machine(NamedTuple):
@@ -45,14 +45,15 @@ def _multiply(factor):
 def _read(streams):
     total = 0
     for n in range(streams.shape[1]):
-        total += streams[0, n] + streams[1, n] + streams[2, n] + streams[3, n]
+        for stream in range(STREAMS):
+            total += streams[stream, n]
     return total
 
 
 def measure():
     cores = usable_cores()
     # Far larger than any cache.
-    blocks = np.ones((cores, STREAMS, (1 << 25) // cores + 72), np.int64)
+    blocks = np.ones((cores, STREAMS, (1 << 24) // cores + 72), np.int64)
     machine = Machine(
         blocks.nbytes / _best_seconds(_read, blocks),
         2 * LANES * CHAINS * TURNS * cores / _best_seconds(_multiply, [np.float32(0.5)] * cores),

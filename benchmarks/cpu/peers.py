@@ -1,8 +1,9 @@
-"""The systems that are compared. Each `run` returns when the first token came and when the last did."""
+"""The systems that are compared. Each `run` returns the seconds that all its prompts took together."""
 
 import contextlib
 import http.client
 import json
+import shlex
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,63 +17,48 @@ from tokenloom_kernels.cpu.threads import usable_cores
 
 
 @contextlib.contextmanager
-def tokenloom(model):
-    def run(prompts, tokens, cached):
-        report = load(service, prompts, tokens, cached=cached)
-        (first, *_) = report.traces
-        return first.arrivals[0] - first.start, report.seconds
-
-    with stack(model, "--device", "cpu", "--log-level", "warning") as service:
-        yield run
+def tokenloom(model, *flags):
+    with stack(model, "--device", "cpu", "--log-level", "warning", *flags) as service:
+        yield lambda prompts, tokens, cached: load(service, prompts, tokens, cached=cached).seconds
 
 
 @contextlib.contextmanager
-def llama_server(folder, model, slots, context):
+def llama_server(command, model, slots, context):
+    """llama.cpp's, or a fork's. The command's own flags come last, so that they win."""
+    program, *own = command
     port = free_port()
-    command = [
-        folder / "llama-server",
-        "-m",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        "-t",
-        usable_cores(),
-    ]
-    command += ["-fa", "on", "-np", slots, "-c", slots * context, "--cache-ram", 0]
+    flags = {"-m": model, "--host": "127.0.0.1", "--port": port, "-t": usable_cores(), "-fa": "on"}
+    flags |= {"-np": slots, "-c": slots * context, "--cache-ram": 0}
+    command = [program, *(str(word) for pair in flags.items() for word in pair), *own]
 
     def is_ready():
-        assert process.poll() is None, "llama-server didn't start"
+        assert process.poll() is None, f"this didn't start: {shlex.join(command)}"
         with contextlib.suppress(OSError), _connect(port) as connection:
             connection.request("GET", "/health")
             return connection.getresponse().status == 200
 
-    def stream(prompt, tokens, cached):
+    def complete(prompt, tokens, cached):
+        # Not streamed, which spares the peer some work. ik_llama.cpp can hang when it streams.
         body = {"prompt": prompt, "n_predict": tokens, "cache_prompt": cached}
-        body |= {"stream": True, "temperature": 0, "top_k": 1, "ignore_eos": True}
+        body |= {"temperature": 0, "top_k": 1, "ignore_eos": True}
         with _connect(port) as connection:
             connection.request("POST", "/completion", json.dumps(body))
-            events = [
-                (time.perf_counter(), line) for line in connection.getresponse() if line.startswith(b"data:")
-            ]
-        assert json.loads(events[-1][1][5:])["tokens_predicted"] == tokens, events[-1][1]
-        return events[0][0]
+            answer = json.loads(connection.getresponse().read().decode(errors="replace"))
+        # ik_llama.cpp does all the work, and then refuses to send text that isn't UTF-8.
+        assert answer.get("tokens_predicted") == tokens or "UTF-8" in str(answer.get("error")), answer
 
     def run(prompts, tokens, cached):
         with ThreadPoolExecutor(len(prompts)) as pool:
             start = time.perf_counter()
-            firsts = list(pool.map(lambda prompt: stream(prompt, tokens, cached), prompts))
-            return firsts[0] - start, time.perf_counter() - start
+            list(pool.map(lambda prompt: complete(prompt, tokens, cached), prompts))
+            return time.perf_counter() - start
 
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(is_ready, 120)
             yield run
         finally:
-            process.terminate()
+            process.kill()
 
 
 def _connect(port):
@@ -81,7 +67,7 @@ def _connect(port):
 
 @contextlib.contextmanager
 def transformers(model):
-    """`generate` in fp32, in this process. It doesn't stream, so it has no time for the first token."""
+    """`generate` in fp32, in this process."""
     reference = load_reference(model)
 
     def run(prompts, tokens, cached):
@@ -93,6 +79,6 @@ def transformers(model):
             max_new_tokens=tokens,
             do_sample=False,
         )
-        return None, time.perf_counter() - start
+        return time.perf_counter() - start
 
     yield run

@@ -3,11 +3,12 @@
 import hashlib
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenloom_common.failures import StartupError
+from tokenloom_common.gguf_names import gguf_parts
 
 _SCALAR_CODES = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -20,22 +21,49 @@ class TensorInfo:
     # As torch would give it: the contiguous dimension comes last.
     shape: tuple[int, ...]
     ggml_type: int
-    # From the start of the file.
+    # The part that holds it, that part's size, and where in it the tensor starts.
+    path: Path
+    file_size: int
     offset: int
 
 
 @dataclass(frozen=True)
 class GgufFile:
+    # The first part, if it is split.
     path: Path
-    size: int
     # Numbers, bools, strings and lists of them. Bytes that aren't UTF-8 are kept as surrogate escapes.
     metadata: dict[str, Any]
     tensors: dict[str, TensorInfo]
-    # Of the whole header.
+    # Of every part's header.
     digest: bytes
 
 
 def read_gguf(path: Path) -> GgufFile:
+    """A split file's other parts are found beside the first, by their names."""
+    whole = _read_part(path)
+    if (count := whole.metadata.get("split.count", 1)) in (0, 1):
+        return whole
+    names = gguf_parts(path.name)
+    if len(names) != count:
+        problem = f"split.count says that it is one of {count!r} parts"
+        raise StartupError(
+            f"{path}: {problem}, so its name must end like -00001-of-00002.gguf, with that count"
+        )
+    for number, name in enumerate(names):
+        part = _read_part(path.with_name(name)) if number else whole
+        if (found := (part.metadata.get("split.no"), part.metadata.get("split.count"))) != (number, count):
+            raise StartupError(f"{part.path}: split.no and split.count are {found}, not {(number, count)}")
+        if number:
+            if twice := sorted(whole.tensors.keys() & part.tensors.keys()):
+                raise StartupError(
+                    f"{part.path}: tensor {twice[0]!r} is also in {whole.tensors[twice[0]].path.name}"
+                )
+            digest = hashlib.sha256(whole.digest + part.digest).digest()
+            whole = replace(whole, tensors=whole.tensors | part.tensors, digest=digest)
+    return whole
+
+
+def _read_part(path: Path) -> GgufFile:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
@@ -77,11 +105,14 @@ class _Header:
         if not isinstance(alignment, int) or alignment < 1:
             raise ValueError(f"general.alignment is {alignment!r}")
         start = self._at + -self._at % alignment
-        tensors = {name: TensorInfo(shape, kind, start + at) for name, (shape, kind, at) in listed.items()}
+        tensors = {
+            name: TensorInfo(shape, kind, path, self._size, start + at)
+            for name, (shape, kind, at) in listed.items()
+        }
         for name, tensor in tensors.items():
             if tensor.offset > self._size:
                 raise ValueError(f"it is truncated: tensor {name!r} starts past its {self._size} bytes")
-        return GgufFile(path, self._size, metadata, tensors, hashlib.sha256(self._data[: self._at]).digest())
+        return GgufFile(path, metadata, tensors, hashlib.sha256(self._data[: self._at]).digest())
 
     def _need(self, size: int, claim: str) -> None:
         if self._at + size > self._size:

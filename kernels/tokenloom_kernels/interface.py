@@ -21,9 +21,24 @@ class WeightFormat(Enum):
     F32 = torch.float32
     F16 = torch.float16
     BF16 = torch.bfloat16
-    # GGUF's blocks of 32 inputs: see `blocks.py`.
+    # The rest are quantized, and `blocks.py` describes them. First GGUF's.
     Q8_0 = "q8_0"
     Q4_0 = "q4_0"
+    Q5_0 = "q5_0"
+    Q4_K = "q4_k"
+    Q5_K = "q5_k"
+    Q6_K = "q6_k"
+    IQ4_NL = "iq4_nl"
+    IQ4_XS = "iq4_xs"
+    MXFP4 = "mxfp4"
+    # What quantized safetensors are held as, by the number of inputs that share a scale.
+    INT4_32 = "int4_32"
+    INT4_64 = "int4_64"
+    INT4_128 = "int4_128"
+    INT8_32 = "int8_32"
+    INT8_128 = "int8_128"
+    FP8_32 = "fp8_32"
+    FP8_128 = "fp8_128"
 
 
 class Activation(Enum):
@@ -41,6 +56,12 @@ class Weight:
     format: WeightFormat
     outputs: int
     inputs: int
+    # More outputs, in another format. A product gives them in the columns after this one's.
+    rest: "Weight | None" = None
+
+    @property
+    def parts(self) -> list["Weight"]:
+        return [self, *(self.rest.parts if self.rest else ())]
 
 
 @dataclass(frozen=True)
@@ -165,7 +186,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        """Takes a quantized matrix as GGUF stores it: uint8 [outputs, a row's bytes], on the CPU."""
+        """Takes a quantized matrix as rows of blocks: uint8 [outputs, a row's bytes], on the CPU."""
 
     @abstractmethod
     def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:

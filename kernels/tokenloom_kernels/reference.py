@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from . import reference_recurrence
-from .blocks import dequantize
+from .blocks import inputs_of
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 from .reference_experts import ReferenceExperts
 from .reference_latent import ReferenceLatent
+from .reference_products import multiply, rows_of
 from .reference_sampler import sample_row
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -42,13 +43,14 @@ class ReferenceKernels(ReferenceExperts, ReferenceLatent, Kernels):
         return Weight(matrix.to(self.device, self.dtype), bias, WeightFormat(self.dtype), outputs, inputs)
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        return self.pack(dequantize(blocks, format), bias)
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return Weight(blocks.to(self.device), bias, format, len(blocks), inputs_of(blocks, format))
 
     def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
-        return table.data[ids] * scale
+        return rows_of(table, ids, self.dtype) * scale
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return functional.linear(x, weight.data, weight.bias)
+        return torch.cat([multiply(x, part) for part in weight.parts], -1)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self.linear(x, weight).float()

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .experts import Groups, Router, Routing
 from .interface import Batch, Weight
+from .reference_products import multiply
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -49,9 +50,7 @@ class ReferenceExperts:
         x, outputs = x if groups.sources is None else x[groups.sources], stack.outputs // groups.count
         result = x.new_zeros(len(x), outputs)
         for (first, end), n in zip(pairwise(groups.starts.tolist()), groups.matrices.tolist(), strict=True):
-            own = slice(n * outputs, (n + 1) * outputs)
-            bias = None if stack.bias is None else stack.bias[own]
-            result[first:end] = functional.linear(x[first:end], stack.data[own], bias)
+            result[first:end] = multiply(x[first:end], stack, range(n * outputs, (n + 1) * outputs))
         return result
 
     def clamped_swiglu(self, x: Tensor, alpha: float, limit: float) -> Tensor:

@@ -1,12 +1,13 @@
 """Compares a kernel set with the reference, so that a wrong kernel stops the start and serves no one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from .blocks import SCHEMES
 from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
 from .layout import SAMPLE_RESULT
 from .reference import ReferenceKernels
@@ -20,13 +21,15 @@ class KernelMismatch(Exception):
     """A kernel's result isn't the reference's."""
 
 
-def check_kernels(kernels: Kernels, heads: Heads) -> None:
-    """Runs every operation, with attention in the model's own shape. Raises KernelMismatch."""
+def check_kernels(
+    kernels: Kernels, heads: Heads, formats: Iterable[WeightFormat] = (WeightFormat.Q8_0,)
+) -> None:
+    """Runs every operation, with the model's own heads and quantized formats. Raises KernelMismatch."""
     check = Comparison(kernels)
     # A GPU needs a large product to reach its largest tile.
     outputs = 6152 if kernels.device.type == "cuda" else 136
-    for format in (None, WeightFormat.Q8_0, WeightFormat.Q4_0):
-        check.products((1, 70, 200), outputs, 320, format)
+    for format in (None, *formats):
+        check.products((1, 70, 200), outputs, 768 if format and SCHEMES[format].size > 64 else 320, format)
     check.adapters(72, 136)
     check.norm(4120)
     check.activate(1048)

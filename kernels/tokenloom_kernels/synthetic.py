@@ -7,11 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .blocks import BLOCK_BYTES, BLOCK_SIZE
+from . import blocks
+from .blocks import SCHEMES, Codes, dequantize, make_blocks
 from .interface import Batch, WeightFormat
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS
 
 _ROW_FIELDS = ("tokens", "positions", "slots", "cache_slots", "page_starts", "mask_starts", "mask_counts")
+# Where each kind of head keeps the floats that all else in it multiplies, and their type.
+_FACTORS = {
+    blocks.one_half: (0, torch.float16),
+    blocks.power_of_two: (0, torch.float8_e8m0fnu),
+    blocks.six_bit_pairs: (0, torch.float16),
+    blocks.signed_bytes: (16, torch.float16),
+    blocks.signed_six_bits: (0, torch.float16),
+    blocks.float_and_zero: (2, torch.bfloat16),
+    blocks.one_float: (0, torch.float32),
+}
 
 
 @dataclass(frozen=True)
@@ -106,8 +117,23 @@ def make_settings(draws: Sequence[Draw], vocabulary: int, device: torch.device) 
 
 def random_blocks(outputs: int, inputs: int, format: WeightFormat, generator: torch.Generator) -> Tensor:
     """A quantized matrix whose product with standard normal inputs is about standard normal."""
-    shape = (outputs, inputs // BLOCK_SIZE)
-    integers = torch.randint(256, (*shape, BLOCK_BYTES[format] - 2), generator=generator, dtype=torch.uint8)
-    spread = 74 if format is WeightFormat.Q8_0 else 4.6
-    scales = torch.randn(*shape, 1, generator=generator) / (spread * inputs**0.5)
-    return torch.cat([scales.half().view(torch.uint8), integers], -1).flatten(1)
+    scheme = SCHEMES[format]
+    shape, (at, dtype) = (outputs, inputs // scheme.size), _FACTORS[scheme.scales]
+    heads = torch.randint(256, (*shape, len(scheme.head)), generator=generator, dtype=torch.uint8)
+    codes = torch.randint(1 << scheme.bits, (*shape, scheme.size), generator=generator, dtype=torch.uint8)
+    if scheme.scales is blocks.float_and_zero:
+        heads[..., 0] >>= 8 - scheme.bits
+    if scheme.codes is Codes.E4M3:
+        codes[codes & 127 == 127] = 0
+    sizes = 0.5 + torch.rand(*shape, 1, generator=generator)
+    if scheme.scales is blocks.six_bit_pairs:
+        # Minimums that leave the weights centred on 0.
+        sizes = sizes * torch.tensor([1, ((1 << scheme.bits) - 1) / 2])
+
+    def scaled(factor: float, rows: int) -> Tensor:
+        stored = (sizes[:rows] * factor).to(dtype).view(torch.uint8)
+        heads[:rows, :, at : at + stored.shape[2]] = stored
+        return make_blocks(heads[:rows], codes[:rows], format)
+
+    spread = float(dequantize(scaled(1.0, 16), format).square().mean().sqrt())
+    return scaled(1 / (spread * inputs**0.5), outputs)

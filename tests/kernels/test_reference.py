@@ -7,11 +7,11 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from tests.support.cpu_kernels import REFERENCE, Pass, batch_of, noise
-from tokenloom_kernels.blocks import BLOCK_BYTES, dequantize
-from tokenloom_kernels.interface import Heads, Norm
+from tokenloom_kernels.blocks import dequantize
+from tokenloom_kernels.interface import Heads, Norm, WeightFormat
 
 
-@pytest.mark.parametrize("format", BLOCK_BYTES)
+@pytest.mark.parametrize("format", [WeightFormat[name] for name in ("Q8_0", "Q4_0", "Q5_0", "MXFP4")])
 def test_blocks_read_as_gguf_reads_them(format):
     kind = GGMLQuantizationType[format.name]
     blocks = quants.quantize(noise(5, 96).numpy(), kind)

@@ -28,7 +28,7 @@ def assert_refused(folder, *words):
     ("family", "changes", "cause"),
     [
         ("llama", {"model_type": "mamba"}, "'mamba' isn't supported, only"),
-        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic' isn't supported"),
         ("llama", {"rope_scaling": {"type": "ntk"}}, "'ntk' isn't supported"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "rope_parameters.factor is missing"),
@@ -96,7 +96,7 @@ def test_the_executor_exits_with_one_line_that_names_the_shard(shards, tmp_path)
     with Service("executor", tmp_path, "--log-level", "warning") as service:
         assert service.process.wait(START_SECONDS) == 1
         (line,) = service.log.splitlines()
-    assert f"{shards[1]} is truncated" in line
+    assert f"{shards[1]}: tensor " in line and "truncated" in line
 
 
 def test_a_loaded_model_no_longer_depends_on_its_files(shards, tmp_path):

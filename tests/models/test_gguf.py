@@ -12,6 +12,7 @@ from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import write_family
 from tests.support.gguf_weights import EXPRESSIBLE, GGUF_FAMILIES, as_type, write_gguf
 from tests.support.tiny_models import load_reference
+from tests.support.tools import output_of, tool
 from tokenloom_common.failures import StartupError
 from tokenloom_common.gguf_file import read_gguf
 
@@ -115,3 +116,29 @@ def test_sixteen_bit_files_hold_the_same_weights(kind, dtype, tmp_path):
     folder = write_family(tmp_path / "twin", "qwen3", dtype=dtype)
     path = write_gguf(folder, tmp_path / "model.gguf", as_type(kind))
     assert gap(DirectModel(path).logprobs(), DirectModel(folder).logprobs()) < 1e-4
+
+
+@pytest.fixture
+def parts(sound, tmp_path):
+    output_of(tool("llama-gguf-split"), "--split-max-tensors", 8, sound, tmp_path / "split")
+    return sorted(tmp_path.glob("split-*"))
+
+
+def test_a_split_gguf_is_the_same_model_from_any_of_its_parts(parts, sound):
+    assert len(parts) > 2
+    whole = DirectModel(sound).logprobs()
+    assert all(torch.equal(DirectModel(part).logprobs(), whole) for part in (parts[0], parts[-1]))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda parts: parts[1].unlink(), "can't be read: No such file"),
+        (lambda parts: parts[1].write_bytes(parts[1].read_bytes()[:-100]), "tensor 'blk.* truncated"),
+        (lambda parts: parts[1].write_bytes(parts[2].read_bytes()), "split.no"),
+    ],
+)
+def test_a_damaged_part_is_named(damage, cause, parts):
+    damage(parts)
+    with pytest.raises(StartupError, match=f"{parts[1].name}.*{cause}"):
+        DirectModel(parts[0])

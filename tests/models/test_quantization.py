@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as GgmlType
+from structlog.testing import capture_logs
 from transformers import AutoModelForCausalLM
 
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
-from tests.support.gguf_weights import as_type, write_gguf
+from tests.support.gguf_weights import as_type, rounded_to_q8_0, write_gguf
 from tests.support.tiny_models import load_reference, write_model
 from tests.support.tools import output_of, tool
 from tokenloom_common.failures import StartupError
+from tokenloom_common.gguf_file import read_gguf
 from tokenloom_executor.models.loading import ModelSource
+from tokenloom_kernels.blocks import dequantize
 from tokenloom_kernels.interface import WeightFormat
 from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_kernels.synthetic import random_blocks
 
 
 class WatchedKernels(ReferenceKernels):
@@ -42,46 +46,68 @@ def dequantized_by_transformers(path):
     return model.eval()
 
 
-def rounded_to_q8_0(model, wanted):
-    for name, parameter in model.named_parameters():
-        if parameter.ndim == 2 and wanted(name):
-            blocks = gguf.quantize(parameter.detach().numpy(), GgmlType.Q8_0)
-            parameter.data = torch.from_numpy(gguf.dequantize(blocks, GgmlType.Q8_0))
-    return model
+NATIVE = ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "held_as"),
-    [
-        (GgmlType.Q8_0, WeightFormat.Q8_0),
-        (GgmlType.Q4_0, WeightFormat.Q4_0),
-        (GgmlType.Q5_0, WeightFormat.Q8_0),
-    ],
-)
-def test_simple_blocks_stay_quantized_and_lose_nothing(kind, held_as, wide, tmp_path):
-    path = write_gguf(wide, tmp_path / "model.gguf", as_type(kind))
-    direct = DirectModel(path, WatchedKernels())
-    assert direct.kernels.formats == [held_as] * 10
-    assert gap(direct.logprobs(), expected_logprobs(dequantized_by_transformers(path))) < 1e-3
+def as_random_blocks(choose):
+    """Only llama.cpp can quantize to most types. `choose` gives a tensor's type from its name."""
+    generator = torch.Generator().manual_seed(0)
 
-
-def test_q_k_and_v_may_each_have_another_type(wide, tmp_path):
     def encode(name, matrix):
-        kind = GgmlType.Q5_0 if "attn_k" in name else GgmlType.Q8_0 if "attn_v" in name else GgmlType.Q4_0
-        return as_type(kind)(name, matrix)
+        return GgmlType[choose(name)], random_blocks(
+            *matrix.shape, WeightFormat[choose(name)], generator
+        ).numpy()
 
-    path = write_gguf(wide, tmp_path / "model.gguf", encode)
-    assert gap(DirectModel(path).logprobs(), expected_logprobs(dequantized_by_transformers(path))) < 1e-3
+    return encode
+
+
+def twin_of(path, folder, tmp_path):
+    """The same file in float32, by the gguf package's dequantization."""
+    stored = {
+        each.name: gguf.dequantize(each.data, each.tensor_type) for each in gguf.GGUFReader(path).tensors
+    }
+    return write_gguf(folder, tmp_path / "twin.gguf", lambda name, _: (GgmlType.F32, stored[name]))
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_each_type_means_what_it_does_in_the_gguf_package(name):
+    blocks = random_blocks(40, 512, WeightFormat[name], torch.Generator().manual_seed(0))
+    assert np.array_equal(
+        dequantize(blocks, WeightFormat[name]), gguf.dequantize(blocks.numpy(), GgmlType[name])
+    )
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_model_in_each_type_stays_in_it_and_matches_transformers(name, wide, tmp_path):
+    path = write_gguf(wide, tmp_path / "model.gguf", as_random_blocks(lambda _: name))
+    direct = DirectModel(path, WatchedKernels())
+    assert direct.kernels.formats == [WeightFormat[name]] * 10
+    assert (
+        gap(direct.logprobs(), expected_logprobs(dequantized_by_transformers(twin_of(path, wide, tmp_path))))
+        < 1e-3
+    )
+
+
+def test_q_k_and_v_each_keep_a_type_of_their_own(tmp_path):
+    folder, kinds = (
+        write_model(tmp_path / "model", "qwen2", hidden_size=256, intermediate_size=256),
+        {"k": "Q5_0", "v": "Q6_K"},
+    )
+    encode = as_random_blocks(
+        lambda name: kinds.get(name.removesuffix(".weight").rpartition("attn_")[2], "Q4_K")
+    )
+    path = write_gguf(folder, tmp_path / "model.gguf", encode)
+    direct = DirectModel(path, WatchedKernels())
+    assert {format.name for format in direct.kernels.formats} == {"Q4_K", "Q5_0", "Q6_K"}
+    assert gap(direct.logprobs(), DirectModel(twin_of(path, folder, tmp_path)).logprobs()) < 1e-3
 
 
 # Where each type's block keeps its float16 scales.
-SCALES_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
-SCALES_AT |= {"Q4_1": [0, 2], "Q5_1": [0, 2], "IQ4_NL": [0], "IQ4_XS": [0]}
+SCALES_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q4_1": [0, 2], "IQ3_S": [0]}
 
 
 @pytest.mark.parametrize("name", SCALES_AT)
-def test_other_types_are_held_as_the_nearest_q8_0(name, wide, tmp_path):
-    """Only llama.cpp can quantize to these, so the blocks are random ones of a sane scale."""
+def test_rarer_types_are_held_as_the_nearest_q8_0_with_one_line_in_the_log(name, wide, tmp_path):
     kind, draw = GgmlType[name], np.random.default_rng(0)
     block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
 
@@ -93,18 +119,34 @@ def test_other_types_are_held_as_the_nearest_q8_0(name, wide, tmp_path):
         return kind, blocks.reshape(len(matrix), -1)
 
     path = write_gguf(wide, tmp_path / "model.gguf", encode)
-    direct = DirectModel(path, WatchedKernels())
+    with capture_logs() as lines:
+        direct = DirectModel(path, WatchedKernels())
+    assert [line["stored_as"] for line in lines if line["event"] == "widening weights"] == [name]
     assert direct.kernels.formats == [WeightFormat.Q8_0] * 10
-    expected = expected_logprobs(rounded_to_q8_0(dequantized_by_transformers(path), lambda _: True))
+    expected = expected_logprobs(
+        rounded_to_q8_0(dequantized_by_transformers(twin_of(path, wide, tmp_path)), lambda _: True)
+    )
     assert gap(direct.logprobs(), expected) < 1e-3
 
 
-def test_a_q4_k_m_file_from_llama_cpp_loads(wide, tmp_path):
+def test_a_q4_k_m_file_from_llama_cpp_matches_transformers(wide, tmp_path):
     source, path = write_gguf(wide, tmp_path / "f32.gguf"), tmp_path / "q4_k_m.gguf"
     output_of(tool("llama-quantize"), source, path, "Q4_K_M")
-    assert {GgmlType.Q4_K, GgmlType.Q6_K} <= {tensor.tensor_type for tensor in gguf.GGUFReader(path).tensors}
-    expected = expected_logprobs(rounded_to_q8_0(dequantized_by_transformers(path), lambda _: True))
-    assert gap(DirectModel(path).logprobs(), expected) < 1e-3
+    direct = DirectModel(path, WatchedKernels())
+    assert set(direct.kernels.formats) == {WeightFormat.Q4_K, WeightFormat.Q6_K}
+    assert gap(direct.logprobs(), expected_logprobs(dequantized_by_transformers(path))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "at", "damage"), [("Q4_K", 2, b"\0\x7c"), ("Q6_K", 208, b"\1\x7e"), ("MXFP4", 0, b"\xff")]
+)
+def test_a_scale_that_is_not_finite_names_its_tensor(name, at, damage, wide, tmp_path):
+    path = write_gguf(wide, tmp_path / "model.gguf", as_random_blocks(lambda _: name))
+    with path.open("r+b") as file:
+        file.seek(read_gguf(path).tensors["blk.1.ffn_up.weight"].offset + at)
+        file.write(damage)
+    with pytest.raises(StartupError, match=r"model.gguf: tensor 'blk.1.ffn_up.weight' holds NaN or infinity"):
+        DirectModel(path)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])

@@ -11,6 +11,7 @@ from tokenloom_kernels.blocks import BLOCK_BYTES
 from tokenloom_kernels.interface import Batch
 from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS, split_mix
 from tokenloom_kernels.reference import ReferenceKernels
+from tokenloom_kernels.synthetic import random_blocks
 
 REFERENCE = ReferenceKernels()
 
@@ -31,10 +32,14 @@ def ints(values):
 
 
 def packed(kernels, matrix, format, bias=None):
+    """In a format that the gguf package can't quantize to, random blocks of the matrix's shape."""
     if format not in BLOCK_BYTES:
         return kernels.pack(matrix.to(format.value), bias)
-    blocks = quants.quantize(matrix.numpy(), GGMLQuantizationType[format.name])
-    return kernels.pack_blocks(torch.from_numpy(blocks), format, bias)
+    if format.name in ("Q8_0", "Q4_0"):
+        blocks = torch.from_numpy(quants.quantize(matrix.numpy(), GGMLQuantizationType[format.name]))
+    else:
+        blocks = random_blocks(*matrix.shape, format, torch.Generator().manual_seed(0))
+    return kernels.pack_blocks(blocks, format, bias)
 
 
 class Pass(NamedTuple):

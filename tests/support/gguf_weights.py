@@ -72,7 +72,7 @@ def write_gguf(folder, path, encode=None, metadata=None):
     out = gguf.GGUFWriter(path, architecture)
     _add_settings(out, model)
     add_expert_settings(out, config)
-    _add_tokenizer(out, folder)
+    add_tokenizer(out, folder)
     for key, value in (metadata or {}).items():
         out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     keeps_name = architecture in ("gemma3", "gemma4", "glm4moe", "gpt-oss")
@@ -94,15 +94,27 @@ def write_gguf(folder, path, encode=None, metadata=None):
         is_matrix = array.ndim >= 2 and name.endswith(".weight") and "gate_inp" not in name
         kind, data = encode(name, array) if encode and is_matrix else (GgmlType.F32, array)
         out.add_tensor(name, data, raw_dtype=kind)
+    save(out)
+    return path
+
+
+def save(out):
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
-    return path
 
 
 def as_type(kind):
     return lambda _, matrix: (kind, gguf.quantize(matrix, kind))
+
+
+def rounded_to_q8_0(model, wanted):
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2 and wanted(name):
+            blocks = gguf.quantize(parameter.detach().numpy(), GgmlType.Q8_0)
+            parameter.data = torch.from_numpy(gguf.dequantize(blocks, GgmlType.Q8_0))
+    return model
 
 
 def _add_settings(out, model):
@@ -154,7 +166,7 @@ def _add_settings(out, model):
             out.add_tensor(f"rope_factors_{length}.weight", np.array(rope[f"{length}_factor"], np.float32))
 
 
-def _add_tokenizer(out, folder):
+def add_tokenizer(out, folder):
     """Of the byte-level kind that `tiny_models` writes."""
     bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
     settings = json.loads((folder / "tokenizer_config.json").read_text())

@@ -20,10 +20,13 @@ _RELATIVE_IMPORT = re.compile(r"^from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.M
 
 @cache
 def build() -> dict[Operation, Any]:
-    """Each operation's Numba cfunc."""
-    return {
-        each: load(each, cache_folder(Path(inspect.getfile(each))) / each.__name__) for each in OPERATIONS
-    }
+    """The Numba cfunc of each operation, but for the variants."""
+    return {each: function_of(each) for each in OPERATIONS}
+
+
+@cache
+def function_of(operation: Operation) -> Any:
+    return load(operation, cache_folder(Path(inspect.getfile(operation))) / operation.__name__)
 
 
 def cache_folder(module: Path) -> Path:

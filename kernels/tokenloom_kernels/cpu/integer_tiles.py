@@ -1,115 +1,141 @@
-"""Products with Q8_0 and Q4_0 weights: each block of inputs is rounded to integers with a scale of its own.
+"""A register tile of a product with quantized weights, in any of their layouts.
 
-Inputs get 16 bits for Q8_0, which costs AVX2 no more than 8 would, and 8 bits for Q4_0. A block's sum is
-exact, and blocks are added in order, so the tile's shape can't change a bit.
+Inputs come rounded to integers, with a scale for each 32. The sum of a group's products is then exact, and
+groups are added in order, so the tile's shape can't change a bit. FP8's inputs stay floats, added one by one.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from numba.core import cgutils
 
-from ..blocks import BLOCK_BYTES, BLOCK_SIZE
-from ..interface import WeightFormat
-from .emit import F32, I8, I16, I32, Value, Variable, cases, loop, select
-from .float_tiles import Lookahead
-from .integer_dots import add_quads, dot_pairs, total_of_quads
-from .native import Longs, Matrix, emitted, operation, read, row_of, share
-from .panels import FORMATS, SCALE_BYTES, block_scales
-from .tape import Recorder
-from .unit import LANES
-from .vectors import CACHE_LINE, ROUNDER, fma, larger, load, magnitude, prefetch, reduce, splat, store
+from ..blocks import BLOCK_SIZE, Codes
+from .emit import F32, I32, Value, Variable, builder, loop, unit
+from .float_tiles import Lookahead, fetch_ahead
+from .integer_dots import add_pairs, add_quads, has_vnni, in_halves, total_of_halves
+from .panels import Layout, PanelBlock
+from .rounding import INTEGERS, OFFSETS, SCALE, SUM, block_words
+from .unit import LANES, Unit
+from .vectors import fma, in_order, join, load, splat, split, store
 
-INPUT_TYPES = {WeightFormat.Q8_0: I16, WeightFormat.Q4_0: I8}
-# A rounded block is these 32-bit words: its scale, what Q4_0's offset of 8 takes from a sum, its integers.
-SCALE, OFFSET, INTEGERS = range(3)
-BLOCK_WORDS = {format: INTEGERS + BLOCK_SIZE * kind.width // 32 for format, kind in INPUT_TYPES.items()}
+
+class Shift(NamedTuple):
+    """x86 multiplies 8-bit inputs only by unsigned bytes, so weights are shifted, and the sums corrected."""
+
+    added: int
+    # What a weight of 0 is after that, and the largest that one can be.
+    zero: int
+    largest: int
+
+
+def shift_for(layout: Layout, unit: Unit) -> Shift:
+    scheme = layout.scheme
+    if layout.input_bits != 8:
+        return Shift(0, scheme.zero, 0)
+    lowest = -128 if scheme.codes is Codes.SIGNED else min(scheme.table, default=0)
+    largest = max(scheme.table, default=lowest + (1 << scheme.bits) - 1) - lowest
+    # Without VNNI, wide weights are made signed instead.
+    added = -lowest if largest < 128 or has_vnni(unit) else -128 * (lowest == 0)
+    return Shift(added, scheme.zero + added, largest)
+
+
+class GroupScales:
+    """One block's scales and minimums, worked out once and kept on the stack."""
+
+    def __init__(self, block: PanelBlock, layout: Layout) -> None:
+        groups = list(layout.scheme.scales(block))
+        self.has_minimums = groups[0][1] is not None
+        self._memory = Value(cgutils.alloca_once(builder(), splat(0.0).type, size=2 * len(groups))).to(F32)
+        for n, (scale, minimum) in enumerate(groups):
+            store(self._memory + 2 * n * LANES, scale * 256.0 if layout.scheme.codes is Codes.E4M3 else scale)
+            if minimum is not None:
+                store(self._memory + (2 * n + 1) * LANES, minimum)
+
+    def scale(self, group: Any) -> Value:
+        return load(self._memory + 2 * LANES * group)
+
+    def minimum(self, group: Any) -> Value:
+        return load(self._memory + 2 * LANES * group + LANES)
 
 
 def integer_tile(
-    rows: list[Value], panels: list[Value], format: WeightFormat, inputs: Value, ahead: Lookahead
+    rows: list[Value], panels: list[Value], layout: Layout, inputs: Value, ahead: Lookahead
 ) -> Sequence[Sequence[Value]]:
-    sums = [[Variable(splat(0.0)) for _ in panels] for _ in rows]
-    fetched = Variable(ahead.start)
-    lines = (BLOCK_BYTES[format] - SCALE_BYTES) * LANES // CACHE_LINE
-    for index in loop(0, inputs // BLOCK_SIZE):
-        rounded = [row.to(I32) + index * BLOCK_WORDS[format] for row in rows]
-        blocks = [panel + index * (LANES * BLOCK_BYTES[format]) for panel in panels]
-        dots = [[Variable(splat(0, I32)) for _ in panels] for _ in rows]
-        # The scales are half a line.
-        fetched.set(fetched + (ahead.pace >> 1))
-        for line in loop(0, lines):
-            for column, (panel, block) in enumerate(zip(panels, blocks, strict=True)):
-                prefetch(panel + fetched)
-                weights = block + (LANES * SCALE_BYTES + line * CACHE_LINE)
-                add_line = _add_q8_line if format is WeightFormat.Q8_0 else _add_q4_line
-                add_line([row[column] for row in dots], weights, [x + INTEGERS for x in rounded], line)
-            fetched.set(fetched + ahead.pace)
-        for column, block in enumerate(blocks):
-            scales = block_scales(block)
-            for row, x in enumerate(rounded):
-                dot: Value = dots[row][column]
-                if format is WeightFormat.Q4_0:
-                    dot = total_of_quads(dot) + x[OFFSET]
-                total = sums[row][column]
-                total.set(fma(dot.cast("sitofp", F32), scales * x.to(F32)[SCALE], total))
+    scheme, sums = layout.scheme, [[Variable(splat(0.0)) for _ in panels] for _ in rows]
+    # Where the nibbles of a byte are 32 inputs apart, both are taken in one turn, so that shifts are known.
+    span = 2 * BLOCK_SIZE if scheme.planes[0][1:] == (4, BLOCK_SIZE) else BLOCK_SIZE
+    fetched, span_bytes = Variable(ahead.start), LANES * scheme.block_bytes * span // scheme.size
+    words = block_words(layout.input_bits)
+    for index in loop(0, inputs // scheme.size):
+        blocks = [PanelBlock(panel, index, layout) for panel in panels]
+        scales = [GroupScales(block, layout) for block in blocks]
+        for number in _turns(scheme.size // span):
+            fetch_ahead(panels, fetched, ahead, span_bytes)
+            for start in range(0, span, min(scheme.group, BLOCK_SIZE)):
+                first = number * span + start
+                step = index * (scheme.size // BLOCK_SIZE) + first // BLOCK_SIZE
+                rounded = [row.to(I32) + step * words for row in rows]
+                dots = _dots(rounded, blocks, layout, first, start % BLOCK_SIZE)
+                _add_group(sums, dots, rounded, scales, layout, first // scheme.group)
     return sums
 
 
-def _add_q8_line(dots: list[Variable], weights: Value, rows: list[Value], line: Value) -> None:
-    for half in range(2):
-        pairs = load(weights + half * 2 * LANES, 2 * LANES).cast("sext", I16)
-        for dot, x in zip(dots, rows, strict=True):
-            dot.set(dot + dot_pairs(pairs, x[2 * line + half]))
+def _turns(count: int) -> Iterable[Any]:
+    return [0] if count == 1 else loop(0, count)
 
 
-def _add_q4_line(dots: list[Variable], weights: Value, rows: list[Value], line: Value) -> None:
-    packed = load(weights, 4 * LANES)
-    # The high nibbles belong to the block's second half, four words on.
-    for word, quads in ((line, packed & 15), (line + 4, packed >> 4)):
-        for dot, x in zip(dots, rows, strict=True):
-            dot.set(add_quads(dot, quads, x[word]))
+def _dots(
+    rounded: list[Value], blocks: list[PanelBlock], layout: Layout, first: Any, start: int
+) -> list[list[Value]]:
+    """The unscaled sums of one group, or of 32 inputs of a longer one. `start` is its place in `rounded`."""
+    width, count, shift = layout.width, min(layout.scheme.group, BLOCK_SIZE), shift_for(layout, unit())
+    halves = width == 4 and in_halves(shift.largest)
+    offsets = [
+        splat(x[OFFSETS + (count < BLOCK_SIZE) + start // count] if shift.zero else 0, I32) for x in rounded
+    ]
+    nothing = splat(0.0) if width == 1 else splat(0, I32)
+    dots = [[Variable(nothing if halves or width == 1 else each) for _ in blocks] for each in offsets]
+    # A turn takes some vectors of weights that share their bytes, or else neighbours. With few registers,
+    # LLVM would spill if it saw more than two at once.
+    run = min(layout.planes[0].run, count)
+    stride = min(run, width * max(1, (8 if unit().bits == 512 else 2) * run // count))
+    places = [(part, n) for n in range(0, stride, width) for part in range(0, count, run)]
+    for turn in _turns(run // stride):
+        for column, block in enumerate(blocks):
+            codes = [block.codes(first + part, turn * stride + n) for part, n in places]
+            words = [turn * (stride // width) + (start + part + n) // width for part, n in places]
+            if width == 4:
+                weights = [block.integers(each, shift.added) for each in codes]
+                for row, x in zip(dots, rounded, strict=True):
+                    quads = [x[INTEGERS + word] for word in words]
+                    row[column].set(add_quads(row[column], weights, quads, shift.largest))
+                continue
+            for each, word in zip(codes, words, strict=True):
+                vector = block.pairs(each) if width == 2 else block.floats(each)
+                for row, x in zip(dots, rounded, strict=True):
+                    if width == 2:
+                        row[column].set(add_pairs(row[column], vector, x[INTEGERS + word]))
+                    else:
+                        row[column].set(fma(vector, x.to(F32)[word], row[column]))
+    return [
+        [total_of_halves(dot) + offset if halves else dot for dot in row]
+        for row, offset in zip(dots, offsets, strict=True)
+    ]
 
 
-@emitted()
-def _round_row(target: Value, x: Value, inputs: Value, format: Value) -> None:
-    for code in cases(format, map(FORMATS.index, INPUT_TYPES)):
-        kind, words = INPUT_TYPES[FORMATS[code]], BLOCK_WORDS[FORMATS[code]]
-        limit = 2.0 ** (kind.width - 1) - 1
-        for index in loop(0, inputs // BLOCK_SIZE):
-            block = target.to(I32) + index * words
-            halves = [load(x + index * BLOCK_SIZE + start) for start in (0, LANES)]
-            # As integers, sizes keep their order and NaN is the largest: so it reaches the result.
-            low, high = (magnitude(half).cast("bitcast", I32) for half in halves)
-            largest = reduce(larger(low, high), larger).cast("bitcast", F32)
-            factor = select(largest > 1e-30, limit / largest, 0.0)
-            low, high = (fma(x, factor, ROUNDER).cast("bitcast", I32).cast("trunc", kind) for x in halves)
-            block.to(F32)[SCALE] = largest * (1 / limit)
-            block[OFFSET] = reduce(low.cast("sext", I32) + high.cast("sext", I32)) * -8
-            store((block + INTEGERS).to(kind), low)
-            store((block + INTEGERS).to(kind) + LANES, high)
-
-
-class Rounding(NamedTuple):
-    result: Matrix
-    x: Matrix
-    inputs: int
-    format: int
-    rows: int
-    tasks: int
-
-
-@operation
-def _round(args: Longs, task: int, thread: int) -> None:
-    job = read(Rounding, args)
-    first, end = share(job.rows, job.tasks, task)
-    for row in range(first, end):
-        _round_row(row_of(job.result, row), row_of(job.x, row), job.inputs, job.format)
-
-
-def round_inputs(recorder: Recorder, x: Tensor, format: WeightFormat) -> Tensor:
-    rows, inputs = x.shape
-    result = recorder.empty(rows, inputs // BLOCK_SIZE * BLOCK_WORDS[format])
-    tasks = recorder.row_tasks(rows, 2 * inputs)
-    recorder.run(_round, tasks, Rounding(result, x, inputs, FORMATS.index(format), rows, tasks))
-    return result
+def _add_group(
+    sums: list[list[Variable]],
+    dots: list[list[Value]],
+    rounded: list[Value],
+    scales: list[GroupScales],
+    layout: Layout,
+    group: Any,
+) -> None:
+    factors = [(each.scale(group), each.minimum(group) if each.has_minimums else None) for each in scales]
+    for totals, row, x in zip(sums, dots, rounded, strict=True):
+        own, negated_sum = (x.to(F32)[word] for word in (SCALE, SUM))
+        for total, dot, (scale, minimum) in zip(totals, row, factors, strict=True):
+            floats = layout.input_bits == 32
+            added = fma(dot, scale, total) if floats else fma(dot.cast("sitofp", F32), scale * own, total)
+            added = added if minimum is None else fma(minimum, negated_sum, added)
+            total.set(join([in_order(register) for register in split(added)]))

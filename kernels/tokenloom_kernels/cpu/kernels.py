@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..blocks import BLOCK_BYTES, BLOCK_SIZE
+from ..blocks import inputs_of
 from ..experts import Groups
 from ..interface import Heads, Kernels, Weight, WeightFormat
 from ..layout import PAGE_SIZE
-from . import attention, experts, panels, rowwise, sampler
+from . import attention, embedding, experts, panels, rowwise, sampler
 from .adapters import add_adapters
 from .convolution import convolve
 from .delta_rule import delta_rule
@@ -23,7 +23,7 @@ from .threads import usable_cores
 
 
 class CpuKernels(Recorder, Kernels):
-    """Every operation is compiled, or loaded from the cache, before the constructor returns."""
+    """Operations are compiled, or loaded from the cache, by the constructor; a format's, at first use."""
 
     name = "cpu"
     device = torch.device("cpu")
@@ -32,7 +32,7 @@ class CpuKernels(Recorder, Kernels):
     reproducible = True
 
     # Each takes the recorder first, which makes it a method.
-    embed, linear, attend, sample = panels.embed, linear, attention.attend, sampler.sample
+    embed, linear, attend, sample = embedding.embed, linear, attention.attend, sampler.sample
     norm, activate, copy_rows = rowwise.norm, rowwise.activate, rowwise.copy_rows
     gate, add, scale_logits = rowwise.gate, rowwise.add, rowwise.scale_logits
     pack_heads, multiply_heads = pack_heads, multiply_heads
@@ -49,11 +49,13 @@ class CpuKernels(Recorder, Kernels):
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         rows = matrix.detach().contiguous().view(torch.uint8)
-        return panels.pack(self._arena, rows, WeightFormat(matrix.dtype), matrix.shape[1], bias)
+        return panels.pack(
+            self._arena, rows, panels.choose_layout(WeightFormat(matrix.dtype)), matrix.shape[1], bias
+        )
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        inputs = blocks.shape[1] // BLOCK_BYTES[format] * BLOCK_SIZE
-        return panels.pack(self._arena, blocks.contiguous(), format, inputs, bias)
+        layout = panels.choose_layout(format)
+        return panels.pack(self._arena, blocks.contiguous(), layout, inputs_of(blocks, format), bias)
 
     def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
         return linear(self, x, stack, groups)

@@ -34,6 +34,9 @@ Longs = Annotated[Any, torch.int64, types.CPointer(types.int64)]
 # A tensor of activations in Python, and `Rows` in compiled code.
 Matrix = Annotated[Any, torch.float32, types.NamedTuple([types.CPointer(types.float32), types.int64], Rows)]
 
+# A parameter of an emitted function that is a Python int: the caller gives a number known at compile time.
+Constant = Annotated[int, "known at compile time"]
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Operation = Callable[[Any, int, int], None]
 
@@ -45,6 +48,12 @@ OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 def operation(function: Operation) -> Operation:
     OPERATIONS.append(function)
+    return function
+
+
+def variant(function: Operation, name: object) -> Operation:
+    """Names one of the operations that a function makes. It is compiled when it is first run."""
+    function.__name__ = function.__qualname__ = f"{function.__name__}_{name}"
     return function
 
 
@@ -63,6 +72,8 @@ def emitted(returns: Any = types.void) -> Callable[[Callable[..., Any]], Callabl
             def wrap(value: Any, kind: Any) -> Any:
                 if isinstance(kind, types.BaseNamedTuple):
                     return kind.instance_class(*map(wrap, cgutils.unpack_tuple(builder, value), kind))
+                if isinstance(kind, types.IntegerLiteral) and Constant in function.__annotations__.values():
+                    return kind.literal_value
                 if isinstance(kind, types.Number):
                     usual = types.float32 if isinstance(kind, types.Float) else types.int64
                     value = context.cast(builder, value, kind, usual)
@@ -80,8 +91,10 @@ def emitted(returns: Any = types.void) -> Callable[[Callable[..., Any]], Callabl
 
 
 def _typer(function: Callable[..., Any], returns: Any) -> Callable[..., Any]:
-    def typer(*_: Any) -> Any:
-        return returns
+    def typer(*kinds: Any) -> Any:
+        # Refused without literal types, Numba asks again with them.
+        waits = Constant in function.__annotations__.values()
+        return None if waits and not any(isinstance(kind, types.Literal) for kind in kinds) else returns
 
     # Numba matches a call's arguments against the signature of what a function wraps.
     typer.__wrapped__ = function  # type: ignore[attr-defined]

@@ -1,119 +1,173 @@
 """How weights lie in memory: in panels of LANES outputs, each holding all its inputs in order.
 
-A float panel is [inputs][LANES]. A quantized panel is a run of blocks: LANES scales, then the integers as
-[groups][LANES][a group's bytes], where a group is what one lane of an integer dot product takes.
+A float panel is [inputs][LANES], or in bfloat16 [pairs of inputs][LANES][2].
+
+A quantized panel is a run of blocks, each made of LANES outputs' blocks.
+Their parts keep their places, and each is interleaved: the heads two bytes at a time, and the codes in as
+many bytes as one lane of a dot product takes inputs. So packing only moves bytes, and takes no more room.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from numba import types
 from torch import Tensor
 from torch.nn import functional
 
-from ..blocks import BLOCK_BYTES, BLOCK_SIZE
+from ..blocks import SCHEMES, Codes, Plane, Scheme
 from ..interface import Weight, WeightFormat
-from .emit import F32, I16, I32, Value, Variable, cases
+from .emit import F32, I8, I16, I32, Value, convert
+from .integer_dots import look_up, reinterpret
 from .memory import Arena
-from .native import Bytes, Ints, Longs, Matrix, emitted, operation, read, row_of, share
-from .tape import Recorder
 from .unit import LANES
 from .vectors import from_half, load
 
-# Compiled code knows a format by its place here.
-FORMATS = list(WeightFormat)
-GROUP_BYTES = {WeightFormat.Q8_0: 2, WeightFormat.Q4_0: 4}
-SCALE_BYTES = 2
+_UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
-def pack(arena: Arena, rows: Tensor, format: WeightFormat, inputs: int, bias: Tensor | None) -> Weight:
-    """`rows` is uint8 [outputs, a row's bytes]. The weight's data is uint8 [panels, a panel's bytes]."""
+class Layout(NamedTuple):
+    """Each has products of its own, compiled when a model first needs them."""
+
+    format: WeightFormat
+    # What a product rounds its inputs to: integers of 8 or 16 bits, or 32 for floats as they are.
+    input_bits: int
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.format]
+
+    @property
+    def width(self) -> int:
+        """The inputs that a lane takes at a time."""
+        return 32 // self.input_bits
+
+    @property
+    def planes(self) -> list[Plane]:
+        """The scheme's, except that the inputs which a lane takes together are always side by side."""
+        return [plane._replace(run=max(plane.run, self.width)) for plane in self.scheme.planes]
+
+    def __str__(self) -> str:
+        return f"{self.format.name}_{self.input_bits}".lower()
+
+
+# Compiled code knows a layout by its place here.
+LAYOUTS = [Layout(format, bits) for format in WeightFormat for bits in (8, 16, 32)]
+# llama.cpp rounds the inputs of these to 8 bits too, which costs little beside what their weights have lost.
+_COARSE = {WeightFormat[name] for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")}
+
+
+def choose_layout(format: WeightFormat, fast: bool = False) -> Layout:
+    if format not in SCHEMES or SCHEMES[format].codes is Codes.E4M3:
+        return Layout(format, 32)
+    return Layout(format, 8 if fast or format in _COARSE else 16)
+
+
+@dataclass(frozen=True)
+class Panels(Weight):
+    """The data is uint8 [panels, a panel's bytes]."""
+
+    input_bits: int = 32
+
+
+def layout_of(weight: Weight) -> Layout:
+    assert isinstance(weight, Panels), "packed by another kernel set"
+    return Layout(weight.format, weight.input_bits)
+
+
+def pack(arena: Arena, rows: Tensor, layout: Layout, inputs: int, bias: Tensor | None) -> Weight:
+    """`rows` is uint8 [outputs, a row's bytes]."""
+    if layout.format is WeightFormat.BF16 and inputs % 2:
+        rows = functional.pad(rows, (0, 2))
     outputs, row_bytes = rows.shape
     whole, padding = outputs // LANES, -outputs % LANES
     data = arena.take((outputs + padding) * row_bytes).view(-1, LANES * row_bytes)
-    _interleave(data[:whole], rows[: whole * LANES], format)
+    _interleave(data[:whole], rows[: whole * LANES], layout)
     if padding:
-        _interleave(data[whole:], functional.pad(rows[whole * LANES :], (0, 0, 0, padding)), format)
+        _interleave(data[whole:], functional.pad(rows[whole * LANES :], (0, 0, 0, padding)), layout)
     bias = None if bias is None else functional.pad(bias.float(), (0, padding))
-    return Weight(data, bias, format, outputs, inputs)
+    return Panels(data, bias, layout.format, outputs, inputs, input_bits=layout.input_bits)
 
 
-def _interleave(panels: Tensor, rows: Tensor, format: WeightFormat) -> None:
+def _interleave(panels: Tensor, rows: Tensor, layout: Layout) -> None:
     if len(panels) == 0:
         return
-    if format not in BLOCK_BYTES:
-        source = rows.view(format.value).view(len(panels), LANES, -1)
-        panels.view(format.value).view(len(panels), -1, LANES).copy_(source.transpose(1, 2))
+    if layout.format not in SCHEMES:
+        kind = torch.int16 if layout.format is WeightFormat.F16 else torch.int32
+        source = rows.view(kind).view(len(panels), LANES, -1)
+        panels.view(kind).view(len(panels), -1, LANES).copy_(source.transpose(1, 2))
         return
-    # Moved two bytes at a time: [panels, blocks, LANES, a block's pairs of bytes].
-    source = rows.view(torch.int16).view(len(panels), LANES, -1, BLOCK_BYTES[format] // 2).transpose(1, 2)
-    target = panels.view(torch.int16).view(*source.shape[:2], -1)
-    target[..., :LANES] = source[..., 0]
-    groups = torch.unflatten(source[..., 1:], 3, (-1, GROUP_BYTES[format] // 2)).transpose(2, 3)
-    target[..., LANES:].view(groups.shape).copy_(groups)
+    # A few at a time, so that the temporary copies stay in the cache.
+    step = max(1, (1 << 19) // panels.shape[1])
+    for target, source in zip(torch.split(panels, step), torch.split(rows, step * LANES), strict=True):
+        blocks = source.view(len(target), LANES, -1, layout.scheme.block_bytes)
+        for offset, part, size in _parts(blocks, layout):
+            units = part.contiguous().view(_UNITS[size]).permute(0, 2, 3, 1)
+            place = target.view(*units.shape[:2], -1).narrow(2, offset * LANES, part.shape[-1] * LANES)
+            place.view(_UNITS[size]).view(units.shape).copy_(units)
 
 
-def typed(panel: Value, format: WeightFormat) -> Value:
-    return panel.to(F32 if format is WeightFormat.F32 else I16)
+def _parts(blocks: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor, int]]:
+    """The offset and the bytes of the head and of each plane, and how many of them move together."""
+    scheme = layout.scheme
+    yield scheme.head.start, blocks[..., scheme.head.start : scheme.head.stop], min(2, len(scheme.head))
+    for stored, ours in zip(scheme.planes, layout.planes, strict=True):
+        part = blocks[..., scheme.bytes_of(stored)]
+        yield ours.offset, part if ours == stored else ours.pack(stored.unpack(part)), layout.width
 
 
-def widen(stored: Value, format: WeightFormat) -> Value:
-    if format is WeightFormat.BF16:
-        return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
-    return from_half(stored) if format is WeightFormat.F16 else stored
+class PanelBlock:
+    """Reads one block of a quantized panel, in emitted code. It is the scheme's `Head`, for every lane."""
+
+    def __init__(self, panel: Value, index: Value, layout: Layout) -> None:
+        self._layout, self._scheme = layout, layout.scheme
+        self._start = panel + index * (LANES * self._scheme.block_bytes)
+        self._head = self._start + LANES * self._scheme.head.start
+
+    def byte(self, at: int) -> Value:
+        if len(self._scheme.head) == 1:
+            return load(self._head).cast("zext", I32)
+        return load(self._head.to(I16) + at // 2 * LANES).cast("zext", I32) >> at % 2 * 8 & 255
+
+    def half(self, at: int) -> Value:
+        return from_half(load(self._head.to(I16) + at // 2 * LANES))
+
+    def number(self, integer: Value) -> Value:
+        return integer.cast("sitofp", F32)
+
+    def from_bits(self, integer: Value) -> Value:
+        return integer.cast("bitcast", F32)
+
+    def codes(self, first: Any, offset: Any = 0) -> Value:
+        """[LANES][width] bytes, for the inputs from `first + offset` on, which lie in the run of `first`."""
+        result, below = None, 0
+        for plane in self._layout.planes:
+            within = plane.run >= min(self._scheme.planes[0].run, self._scheme.group)
+            byte, shift = plane.place(first if within else first + offset)
+            address = self._start + (byte + plane.offset + (offset if within else 0)) * LANES
+            field = load(address, LANES * self._layout.width)
+            if plane.bits < 8:
+                field = _shifted(field, shift, below) & ((1 << plane.bits) - 1 << below)
+            result, below = field if result is None else result | field, below + plane.bits
+        assert result is not None
+        return result
+
+    def integers(self, codes: Value, plus: int = 0) -> Value:
+        """The codes' values before `zero` is taken off, as bytes, each with `plus` added."""
+        if self._scheme.codes is Codes.TABLE:
+            return look_up([entry + plus & 255 for entry in self._scheme.table], codes)
+        return codes + (plus & 255) if plus else codes
+
+    def pairs(self, codes: Value) -> Value:
+        """The same as int16."""
+        return self.integers(codes).cast("zext" if self._scheme.codes is Codes.UNSIGNED else "sext", I16)
+
+    def floats(self, codes: Value) -> Value:
+        """E4M3 codes over 256: their bits, moved into a half's fields."""
+        return from_half(codes.cast("sext", I16) << 7 & 0xBF80)
 
 
-def block_scales(block: Value) -> Value:
-    return from_half(load(block.to(I16)))
-
-
-def _element(panel: Value, format: WeightFormat, lane: Value, column: Value) -> Any:
-    if format not in BLOCK_BYTES:
-        return widen(typed(panel, format)[column * LANES + lane], format)
-    block = panel + column // BLOCK_SIZE * (LANES * BLOCK_BYTES[format])
-    group, place = GROUP_BYTES[format], column % (BLOCK_BYTES[format] - SCALE_BYTES)
-    integer = block[LANES * SCALE_BYTES + (place // group * LANES + lane) * group + place % group]
-    if format is WeightFormat.Q4_0:
-        integer = (integer >> (column % BLOCK_SIZE // (BLOCK_SIZE // 2) * 4) & 15) - 8
-    return from_half(block.to(I16)[lane]) * integer
-
-
-@emitted(types.float32)
-def _weight_at(panel: Value, format: Value, lane: Value, column: Value) -> Value:
-    result = Variable(Value(F32(0)))
-    for code in cases(format, range(len(FORMATS))):
-        result.set(_element(panel, FORMATS[code], lane, column))
-    return result
-
-
-class Lookup(NamedTuple):
-    result: Matrix
-    ids: Ints
-    panels: Bytes
-    panel_bytes: int
-    format: int
-    outputs: int
-    inputs: int
-    scale: float
-    rows: int
-    tasks: int
-
-
-@operation
-def _embed(args: Longs, task: int, thread: int) -> None:
-    job = read(Lookup, args)
-    first, end = share(job.rows, job.tasks, task)
-    for row in range(first, end):
-        # A row may be fed the NO_TOKEN of a failed draw, before the scheduler has seen it.
-        token = min(max(job.ids[row], 0), job.outputs - 1)
-        panel, result = job.panels + token // LANES * job.panel_bytes, row_of(job.result, row)
-        for column in range(job.inputs):
-            result[column] = _weight_at(panel, job.format, token % LANES, column) * job.scale
-
-
-def embed(recorder: Recorder, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
-    rows = ids.shape[0]
-    result, tasks = recorder.empty(rows, table.inputs), recorder.row_tasks(rows, table.inputs * LANES)
-    shape = table.data.shape[1], FORMATS.index(table.format), table.outputs, table.inputs
-    recorder.run(_embed, tasks, Lookup(result, ids, table.data, *shape, scale, rows, tasks))
-    return result
+def _shifted(field: Value, down: Any, up: int) -> Value:
+    """x86 can't shift bytes, so words are shifted. The caller masks away what comes from a neighbour."""
+    words = reinterpret(field, I32)
+    return reinterpret(words >> Value(convert(down, I32)) << up, I8)

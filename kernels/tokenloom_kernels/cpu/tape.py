@@ -14,7 +14,7 @@ from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .build import build
+from .build import function_of
 from .memory import Pool
 from .native import Operation, encode
 from .threads import Threads
@@ -55,7 +55,6 @@ class Recorder:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self._addresses = {operation: function.address for operation, function in build().items()}
         self._players = Threads(threads)
         self._pool = Pool()
         self._tapes: OrderedDict[Hashable, npt.NDArray[np.int64]] = OrderedDict()
@@ -79,7 +78,7 @@ class Recorder:
             return
         with DisableTorchFunction():
             args = encode(job)
-        entry = HEADER.pack(self._addresses[operation], tasks, HEADER.size + len(args)) + args
+        entry = HEADER.pack(function_of(operation).address, tasks, HEADER.size + len(args)) + args
         with self._lock:
             if self._recording is None:
                 self._players.play(_join([entry]))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..blocks import BLOCK_SIZE
+from ..blocks import inputs_of
 from ..interface import (
     Activation,
     Adapters,
@@ -19,7 +19,7 @@ from ..interface import (
     head_norm_fields,
 )
 from ..recurrence import Convolution, DeltaRule
-from . import attention, products, recurrence
+from . import attention, bricks, products, recurrence
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .latent import CudaLatent
@@ -36,7 +36,6 @@ COPY = Program("copy_rows", threads=256)
 ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
 SAMPLE = Program("sample", threads=512)
-EMBED = {bits: Program("embed", macros=(("BITS", bits),)) for bits in products.BITS.values()}
 
 # A larger step keeps the GPU busy for longer than Python takes to launch it.
 MAX_RECORDED_ROWS = 512
@@ -54,6 +53,8 @@ class CudaKernels(CudaExperts, CudaLatent, Kernels):
         self.device = self._gpu.device
         self.dtype = self.cache_dtype = dtype
         self.reproducible = reproducible
+        # The quantized ones that have been packed.
+        self.formats: set[WeightFormat] = set()
         self._launch = Launcher(self._gpu, dtype)
         self._recordings: dict[tuple[int, Hashable], Work] = {}
         # Layers share a plan, but only inside `replay`: outside it, a batch's contents may change.
@@ -69,13 +70,14 @@ class CudaKernels(CudaExperts, CudaLatent, Kernels):
         return Weight(data, bias, WeightFormat(self.dtype), outputs, inputs)
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        bricks = products.to_bricks(blocks.to(self.device), format)
+        self.formats.add(format)
+        bands = bricks.to_bands(blocks, format, self.device)
         bias = None if bias is None else self._upload(bias)
-        return Weight(bricks, bias, format, len(blocks), bricks.shape[1] * BLOCK_SIZE)
+        return Weight(bands, bias, format, len(blocks), inputs_of(blocks, format))
 
     def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
         out = self._launch.empty(len(ids), table.inputs)
-        program = EMBED[products.BITS[table.format]]
+        program = products.embedding(table.format)
         self._launch(program, (len(ids),), out, table.data.view(torch.uint8), ids, table.inputs // 8, scale)
         return out
 
@@ -204,7 +206,7 @@ class CudaKernels(CudaExperts, CudaLatent, Kernels):
             self._recordings[rows, key] = self._gpu.run_and_record(step)
 
     def _suits_cublas(self, weight: Weight) -> bool:
-        return not self.reproducible and weight.format.value == self.dtype
+        return not self.reproducible and weight.format.value == self.dtype and weight.rest is None
 
     def _upload(self, tensor: Tensor) -> Tensor:
         # Always a copy, which is aligned, as a view of a checkpoint's file may not be.

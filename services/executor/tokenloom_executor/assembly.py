@@ -46,10 +46,10 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
 def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:
     """On a GPU, also makes sure that the kernels give the reference's results at this model's head shape."""
     model = load_model(settings, kernels, shard)
-    if kernels.name == "cuda" and kernels.device.type == "cuda":
+    if isinstance(kernels, CudaKernels) and kernels.device.type == "cuda":
         try:
             for heads in {replace(layer.heads, window=None) for layer in model.attention_layers}:
-                check_kernels(kernels, heads)
+                check_kernels(kernels, heads, list(kernels.formats))
         except (KernelMismatch, ValueError) as error:
             raise StartupError(f"{error}; --kernels reference serves without these kernels") from error
     log.info("model loaded", model=settings.model, kernels=kernels.name, device=str(kernels.device))

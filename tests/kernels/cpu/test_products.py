@@ -1,27 +1,34 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.cpu_kernels import REFERENCE, cpu, ints, noise, packed
-from tokenloom_kernels.blocks import BLOCK_BYTES
+from tests.support.formats import each_of
+from tokenloom_kernels.blocks import SCHEMES, Codes, codes_of, dequantize, heads_of, make_blocks
+from tokenloom_kernels.cpu.panels import choose_layout
 from tokenloom_kernels.interface import Adapters, WeightFormat
 
-every_format = pytest.mark.parametrize("format", WeightFormat)
-INPUT_LIMITS = {WeightFormat.Q8_0: 32767, WeightFormat.Q4_0: 127}
+every_format = each_of(WeightFormat)
+
+
+def block_of(format):
+    return SCHEMES[format].size if format in SCHEMES else 32
 
 
 def shapes(format):
-    odd_inputs = [] if format in BLOCK_BYTES else [(1, 1), (17, 3), (50, 37)]
-    return [*odd_inputs, (5, 32), (96, 64), (1003, 1536)]
+    odd_inputs = [] if format in SCHEMES else [(1, 1), (17, 3), (50, 37)]
+    return [*odd_inputs, (5, block_of(format)), (96, 2 * block_of(format)), (203, 1536)]
 
 
 def rounded(x, format):
     """The inputs as a quantized product sees them."""
-    if format not in INPUT_LIMITS:
+    if (bits := choose_layout(format).input_bits) == 32:
         return x
-    blocks = x.unflatten(1, (-1, 32))
+    blocks, limit = x.unflatten(1, (-1, 32)), 2 ** (bits - 1) - 1
     largest = blocks.abs().amax(-1, keepdim=True)
-    factor = (INPUT_LIMITS[format] / largest.double()).float()
-    return ((blocks.double() * factor).round() * largest / INPUT_LIMITS[format]).float().flatten(1)
+    factor = (limit / largest.double()).float()
+    return ((blocks.double() * factor).round() * largest / limit).float().flatten(1)
 
 
 @every_format
@@ -37,34 +44,60 @@ def test_products_match_the_reference(format, biased):
 
 @every_format
 def test_a_row_gets_the_same_bits_in_any_batch_on_any_threads(format):
-    weight, x = packed(cpu(), noise(333, 1536), format, noise(333)), noise(130, 1536, seed=1)
+    weight, x = packed(cpu(), noise(333, 768), format, noise(333)), noise(130, 768, seed=1)
     whole = cpu(1).linear(x, weight)
     for threads in (1, 2, 5):
         for rows in [*range(18), 64, 127]:
             assert torch.equal(cpu(threads).linear(x[3 : 3 + rows], weight), whole[3 : 3 + rows])
 
 
-@pytest.mark.parametrize("format", INPUT_LIMITS)
+@each_of(SCHEMES)
 def test_the_largest_integers_do_not_overflow(format):
-    byte, value = (128, -128) if format is WeightFormat.Q8_0 else (255, 7)
-    scale = torch.ones(16, 1, dtype=torch.float16).view(torch.uint8)
-    blocks = torch.cat([scale, torch.full((16, BLOCK_BYTES[format] - 2), byte, dtype=torch.uint8)], 1)
-    x = torch.tensor([[1.0], [-1.0], [0.0]]).repeat(1, 32)
-    torch.testing.assert_close(cpu().linear(x, cpu().pack_blocks(blocks, format)), x[:, :16] * 32 * value)
+    scheme, blocks = SCHEMES[format], packed(REFERENCE, noise(16, 256), format).data
+    codes = codes_of(blocks, format).clone()
+    extremes = (
+        (126, 254) if scheme.codes is Codes.E4M3 else (127, 128) if scheme.codes is Codes.SIGNED else ()
+    )
+    codes[:8], codes[8:] = extremes or (0, (1 << scheme.bits) - 1)
+    blocks, x = (
+        make_blocks(heads_of(blocks, format), codes, format),
+        torch.tensor([[1.0], [-1], [0]]).repeat(1, 256),
+    )
+    got = cpu().linear(x, cpu().pack_blocks(blocks, format))
+    torch.testing.assert_close(got, x @ dequantize(blocks, format).T, atol=1e-4, rtol=1e-5)
+
+
+@each_of(SCHEMES)
+def test_a_quantized_matrix_keeps_its_size(format):
+    ours, theirs = (packed(kernels, noise(32, 256), format) for kernels in (cpu(), REFERENCE))
+    assert (
+        ours.data.nbytes
+        == theirs.data.nbytes
+        == 32 * 256 // SCHEMES[format].size * SCHEMES[format].block_bytes
+    )
+
+
+def test_a_weights_parts_may_differ_in_format():
+    shapes = {WeightFormat.Q4_K: 21, WeightFormat.Q6_K: 7, WeightFormat.BF16: 18}
+    parts = [packed(cpu(), noise(outputs, 256), format, noise(outputs)) for format, outputs in shapes.items()]
+    x, joined = noise(3, 256), replace(parts[0], rest=replace(parts[1], rest=parts[2]))
+    assert torch.equal(cpu().linear(x, joined), torch.cat([cpu().linear(x, part) for part in parts], 1))
 
 
 @every_format
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_bad_input_spoils_its_own_row_only(format, bad):
-    x = noise(5, 64)
+    x = noise(5, 256)
     x[2, 40] = bad
-    finite = cpu().linear(x, packed(cpu(), noise(20, 64), format)).isfinite()
+    finite = cpu().linear(x, packed(cpu(), noise(20, 256), format)).isfinite()
     assert finite.sum(1).tolist() == [20, 20, 0, 20, 20]
 
 
 @every_format
 def test_embedding_reads_the_packed_table(format):
-    ours, theirs = (packed(kernels, noise(53, 96), format) for kernels in (cpu(), REFERENCE))
+    ours, theirs = (
+        packed(kernels, noise(53, 3 * block_of(format)), format) for kernels in (cpu(), REFERENCE)
+    )
     ids = ints([52, 0, 17, 17, *range(53)])
     assert torch.equal(cpu().embed(ours, ids, 1.5), REFERENCE.embed(theirs, ids, 1.5))
     assert torch.equal(cpu().embed(ours, ints([-1, 1 << 30])), REFERENCE.embed(theirs, ints([0, 52])))

@@ -8,10 +8,12 @@ import sys
 import pytest
 from llvmlite import binding, ir
 
+from tests.support.formats import DISTINCT
 from tokenloom_kernels.cpu import attention_tiles, linear
 from tokenloom_kernels.cpu.emit import F32, I8, I16, I32, I64, VOID, Value, emitting
 from tokenloom_kernels.cpu.float_tiles import Lookahead
 from tokenloom_kernels.cpu.native import Rows
+from tokenloom_kernels.cpu.panels import choose_layout
 from tokenloom_kernels.cpu.unit import HOST, Unit
 from tokenloom_kernels.interface import WeightFormat
 
@@ -29,7 +31,7 @@ UNITS = {
 
 
 def inner_loops(unit):
-    """A module with the tallest tile of every width and format, and attention's loops."""
+    """A module with a tile of each kind of format, and attention's loops."""
     module = ir.Module()
     kinds = [kind.as_pointer() for kind in (F32, I8, I16, I32, I64)]
     function = ir.Function(module, ir.FunctionType(VOID, kinds), "loops")
@@ -38,12 +40,10 @@ def inner_loops(unit):
     with emitting(builder, unit):
         numbers = [words[n] for n in range(9)]
         rows, tile = Rows(floats, words[9]), linear.Tile(*numbers[:7])
-        job = linear.Product(rows, rows, weights, floats, *numbers[:5], pages, pages, pages, *numbers[5:])
-        for format in WeightFormat:
-            tiling = linear.tiling_for(format, unit)
-            tallest = {tiling.width(height): height for height in range(1, tiling.rows + 1)}
-            for height in tallest.values():
-                linear.emit_tile(job, tile, Lookahead(*numbers[:2]), format, height)
+        job = linear.Product(rows, rows, weights, floats, *numbers[:4], pages, pages, pages, *numbers[5:])
+        for layout in map(choose_layout, DISTINCT):
+            height = linear.tiling_for(layout, unit).rows
+            linear.emit_tile(job, tile, Lookahead(*numbers[:2]), layout, height)
         head = attention_tiles.Head(halves, *numbers[:3], pages, numbers[3])
         span = attention_tiles.Span(*numbers[4:8])
         attention_tiles.score(floats, rows, Value(I64(3)), head, span)
@@ -77,9 +77,9 @@ from tests.support.cpu_kernels import *
 from tokenloom_kernels.interface import *
 
 kernels, heads, results = cpu(), Heads(7, 1, 40, 0.2), []
-for format in WeightFormat:
-    weight = packed(kernels, noise(150, 64), format, noise(150))
-    results += [kernels.linear(noise(rows, 64), weight) for rows in (*range(1, 10), 13, 100)]
+for name in FORMATS:
+    weight = packed(kernels, noise(150, 256), WeightFormat[name], noise(150))
+    results += [kernels.linear(noise(rows, 256), weight) for rows in (*range(1, 10), 13, 100)]
 cache = kernels.new_cache(1, 10, heads)[0].zero_()
 batch = batch_of([Pass(list(range(10)), range(150))])
 qkv = noise(150, 360) * torch.logspace(-9, 5, 360)
@@ -93,10 +93,23 @@ print(hashlib.sha256(b"".join(each.numpy().tobytes() for each in results)).hexdi
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not HOST.has("fma"), reason="needs x86 with FMA")
-def test_a_narrow_unit_with_no_half_or_dot_instructions_gives_the_same_bits(capsys):
-    exec(DIGEST, {})
-    narrow = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2,+avx,+fma"}
+@pytest.mark.parametrize(
+    ("features", "formats"),
+    [
+        ("+sse2,+avx,+fma", ["F16", "BF16", "Q8_0", "Q4_0"]),
+        *(
+            pytest.param(features, list(WeightFormat.__members__), marks=pytest.mark.large)
+            for features in ("+sse2,+avx,+fma", AVX2, AVX512)
+        ),
+    ],
+)
+def test_a_narrower_unit_gives_the_same_bits(features, formats, capsys):
+    if not Unit.parse(features).features <= HOST.features:
+        pytest.skip("this processor can't run that unit's code")
+    script = f"FORMATS = {formats}\n{DIGEST}"
+    exec(script, {})
+    narrow = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     assert (
-        subprocess.check_output([sys.executable, "-c", DIGEST], env=narrow, text=True)
+        subprocess.check_output([sys.executable, "-c", script], env=narrow, text=True)
         == capsys.readouterr().out
     )

@@ -5,9 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.formats import each_of
 from tests.support.host_cuda.nvrtc import compile_for
+from tokenloom_kernels.blocks import SCHEMES
 from tokenloom_kernels.cuda import attention, experts, kernels, latent, products, recurrence
 from tokenloom_kernels.cuda.program import SOURCES, Program
+from tokenloom_kernels.interface import WeightFormat
+
+
+def programs_of(format):
+    return [products.embedding(format), *(tile.program for tile in products.tiles(format))]
+
 
 PROGRAMS = [
     *(
@@ -18,7 +26,6 @@ PROGRAMS = [
     ),
     *map(recurrence.convolution_program, (3, 4)),
     recurrence.scan_program(128),
-    *kernels.EMBED.values(),
     *kernels.ROTATE.values(),
     *(latent.MULTIPLY, latent.ADAPT, latent.JOIN),
     *(
@@ -27,7 +34,7 @@ PROGRAMS = [
         for each in attention.tilings(width + rank, rank)
     ),
     *(tiling.program for size in attention.HEAD_SIZES for tiling in attention.tilings(size)),
-    *(tile.program for bits in (16, 8, 4) for tile in products.tiles(bits)),
+    *(program for name in ("BF16", "Q8_0") for program in programs_of(WeightFormat[name])),
 ]
 
 
@@ -38,11 +45,26 @@ def test_every_file_has_a_variant():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("half", ["bf16", "f16"])
 def test_every_variant_compiles_to_registers_and_tensor_cores(architecture, half):
+    assert_compiled(PROGRAMS, architecture, half)
+
+
+@each_of(SCHEMES, [WeightFormat.Q4_K, WeightFormat.Q6_K])
+def test_each_format_compiles_to_registers_and_tensor_cores(format):
+    assert_compiled(programs_of(format), "sm_90", "bf16")
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("architecture", "half"), [("sm_80", "bf16"), ("sm_80", "f16"), ("sm_90", "f16")])
+def test_the_formats_compile_for_the_other_targets(architecture, half):
+    assert_compiled([program for format in SCHEMES for program in programs_of(format)], architecture, half)
+
+
+def assert_compiled(programs, architecture, half):
     with ThreadPoolExecutor(2) as pool:
         built = list(
-            pool.map(lambda program: compile_for(architecture, program.text(half == "bf16")), PROGRAMS)
+            pool.map(lambda program: compile_for(architecture, program.text(half == "bf16")), programs)
         )
-    for program, (log, ptx) in zip(PROGRAMS, built, strict=True):
+    for program, (log, ptx) in zip(programs, built, strict=True):
         assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0", "0", "0"], (program, log)
         assert "warning" not in log, (program, log)
         # The smallest limit among supported GPUs.

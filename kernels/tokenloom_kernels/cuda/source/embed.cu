@@ -13,8 +13,9 @@ KERNEL embed(Vector* out, const u8* table, const int* ids, int vectors, float sc
 #else
     // A lane's share of a brick is one pair of each of four vectors.
     u32 pairs[4];
-    const Brick& brick = reinterpret_cast<const Brick*>(table)[id / 8 * (vectors / 4) + v / 4];
-    dequantize(pairs, brick, id % 8 * 4 + v % 4, scale);
+    auto bricks = reinterpret_cast<const Brick*>(table + id / 8 * band_vectors(8 * vectors) * sizeof(Vector));
+    const u8* heads = reinterpret_cast<const u8*>(bricks + vectors / 4) + 8 * v / BLOCK * 8 * HEAD_BYTES;
+    dequantize(pairs, bricks[v / 4], heads, v / 4 * 32, id % 8 * 4 + v % 4, scale);
     UNROLL for (int i = 0; i < 4; ++i) out[v / 4 * 4 + i].pairs[v % 4] = pairs[i];
 #endif
   }

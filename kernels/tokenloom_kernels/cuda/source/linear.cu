@@ -7,6 +7,12 @@
 constexpr int WARPS_ACROSS = THREADS / WARP / WARPS_DOWN;
 constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN, WARP_COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
 constexpr int VECTORS = DEPTH / 8;
+// A band is what lies together in memory: one output's Halves, or eight outputs' bricks and heads.
+#if BITS == 16
+constexpr int BAND = 1, BRICK_VECTORS = 4;
+#else
+constexpr int BAND = 8, HEAD_STEP = (DEPTH > BLOCK ? DEPTH / BLOCK : 1) * HEAD_BYTES / 2;
+#endif
 
 // DEPTH inputs of a tile. The spare vector puts eight rows in different banks.
 struct Stage {
@@ -14,7 +20,9 @@ struct Stage {
 #if BITS == 16
   Vector weights[TILE_COLUMNS][VECTORS + 1];
 #else
-  Vector weights[TILE_COLUMNS / 8][DEPTH / 32 * sizeof(Brick) / sizeof(Vector)];
+  Vector weights[TILE_COLUMNS / 8][DEPTH / 32 * BRICK_VECTORS];
+  // Those of every block that the inputs lie in.
+  Vector heads[TILE_COLUMNS / 8][HEAD_STEP];
 #endif
 };
 
@@ -23,7 +31,7 @@ template <int WIDTH, int ROWS, int PITCH>
 DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride, int rows, int width,
                   int first) {
   // A thread keeps its column, so that its addresses differ by constants.
-  constexpr int ACROSS = THREADS / ROWS > 8 ? THREADS / ROWS : WIDTH < 8 ? WIDTH : 8;
+  constexpr int ACROSS = THREADS / ROWS >= 8 ? THREADS / ROWS : WIDTH < 8 ? WIDTH : 8;
   int own_row = threadIdx.x / ACROSS, column = threadIdx.x % ACROSS;
   const Vector* source = matrix + own_row * stride + first + column;
   UNROLL for (int row = 0; row < ROWS; row += THREADS / ACROSS)
@@ -34,7 +42,7 @@ DEVICE void fetch(Vector (&tile)[ROWS][PITCH], const Vector* matrix, i64 stride,
 }
 
 DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const Stage& stage,
-                       int row, int column) {
+                       int row, int column, int first) {
   UNROLL for (int k = 0; k < DEPTH / 32; ++k) {
     u32 a[WARP_ROWS / 16][2][4], b[4];
     UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
@@ -44,7 +52,9 @@ DEVICE void accumulate(float (&sums)[WARP_ROWS / 16][WARP_COLUMNS / 8][4], const
 #if BITS == 16
       load_matrices(b, &stage.weights[column + 8 * n + lane() % 8][4 * k + lane() / 8]);
 #else
-      dequantize(b, reinterpret_cast<const Brick*>(stage.weights[column / 8 + n])[k], lane());
+      const Brick& brick = reinterpret_cast<const Brick*>(stage.weights[column / 8 + n])[k];
+      const u8* heads = reinterpret_cast<const u8*>(stage.heads[column / 8 + n]);
+      dequantize(b, brick, heads + 32 * k / BLOCK * 8 * HEAD_BYTES, first + 32 * k, lane());
 #endif
       UNROLL for (int half = 0; half < 2; ++half)
         UNROLL for (int m = 0; m < WARP_ROWS / 16; ++m)
@@ -65,8 +75,9 @@ DEVICE int group_of(int tile, const int* starts, int groups) {
 }
 
 // One of `out` and `float_out` is null. With `groups`, as in experts.py, `outputs` counts one matrix's.
-KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const u8* weights, const Half* bias,
-              int rows, int outputs, int inputs, const int* starts, const int* matrices, int groups) {
+KERNEL linear(Half* out, i64 out_stride, float* float_out, i64 float_out_stride, const Vector* x,
+              i64 x_stride, const u8* weights, const Half* bias, int rows, int outputs, int inputs,
+              const int* starts, const int* matrices, int groups) {
   Stage(&stages)[STAGES] = dynamic_shared<Stage[STAGES]>();
   int first_row = blockIdx.x * TILE_ROWS, first_column = blockIdx.y * TILE_COLUMNS;
   // Where the matrix starts in a stack.
@@ -80,13 +91,10 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
   }
   int warp_row = warp() / WARPS_ACROSS * WARP_ROWS, warp_column = warp() % WARPS_ACROSS * WARP_COLUMNS;
 
-  // A band is what lies together in memory: one output's Halves, or eight outputs' bricks.
-  constexpr int BAND = BITS == 16 ? 1 : 8;
-  constexpr int BRICK_VECTORS = BITS == 16 ? 4 : sizeof(Brick) / sizeof(Vector);
   constexpr int BAND_STEP = DEPTH / 32 * BRICK_VECTORS;
-  int band_vectors = BITS == 16 ? inputs / 8 : inputs / 32 * BRICK_VECTORS;
+  int band_size = band_vectors(inputs), code_vectors = BITS == 16 ? band_size : inputs / 32 * BRICK_VECTORS;
   const Vector* bands = reinterpret_cast<const Vector*>(weights);
-  bands += (i64)((base + first_column) / BAND) * band_vectors;
+  bands += (i64)((base + first_column) / BAND) * band_size;
   int band_count = divide_up(outputs - first_column, BAND), steps = divide_up(inputs, DEPTH);
   x += first_row * x_stride;
 
@@ -94,7 +102,12 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
     if (step < steps) {
       Stage& stage = stages[step % STAGES];
       fetch<VECTORS>(stage.x, x, x_stride, rows - first_row, inputs / 8, step * VECTORS);
-      fetch<BAND_STEP>(stage.weights, bands, band_vectors, band_count, band_vectors, step * BAND_STEP);
+      fetch<BAND_STEP>(stage.weights, bands, band_size, band_count, code_vectors, step * BAND_STEP);
+#if BITS < 16
+      int first_head = step * DEPTH / BLOCK * HEAD_BYTES / 2;
+      fetch<HEAD_STEP>(stage.heads, bands + code_vectors, band_size, band_count, head_vectors(inputs),
+                       first_head);
+#endif
     }
     // An empty group too, so that the wait below counts the same to the end.
     commit_copies();
@@ -107,7 +120,7 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
     // This step's stage is whole, and every warp has left the last one, which is refilled next.
     __syncthreads();
     fetch_step(step + STAGES - 1);
-    accumulate(sums, stages[step % STAGES], warp_row, warp_column);
+    accumulate(sums, stages[step % STAGES], warp_row, warp_column, step * DEPTH);
   }
 
   // Through shared memory, so that a warp writes consecutive elements.
@@ -126,8 +139,7 @@ KERNEL linear(Half* out, float* float_out, const Vector* x, i64 x_stride, const 
   int real_rows = min(TILE_ROWS, rows - first_row);
   for (int row = threadIdx.x / TILE_COLUMNS; row < real_rows; row += THREADS / TILE_COLUMNS) {
     float value = tile[row][threadIdx.x % TILE_COLUMNS] + added;
-    i64 at = (i64)(first_row + row) * outputs + column;
-    if (out) out[at] = narrow(value);
-    else float_out[at] = value;
+    if (out) out[(first_row + row) * out_stride + column] = narrow(value);
+    else float_out[(first_row + row) * float_out_stride + column] = value;
   }
 }

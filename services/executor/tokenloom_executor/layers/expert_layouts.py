@@ -66,8 +66,12 @@ class ExpertStack:
     def load(self, loader: WeightLoader, held: range) -> Weight:
         """The experts in order, each with its gate's rows first."""
         specs, order = self._matrices(held), self._row_order(held)
-        bias = torch.cat([loader.vector(_bias_of(s)).flatten() for s in specs])[order] if self.bias else None
-        stack = join([loader.matrix(spec, loader.format) for spec in specs])
+        own, bias = slice(held.start, held.stop) if self.fused else slice(None), None
+        if self.bias:
+            bias = torch.cat([loader.vector(_bias_of(spec))[own].flatten() for spec in specs])[order]
+        stack = join(
+            [loader.matrix(replace(spec, held=held) if self.fused else spec, loader.format) for spec in specs]
+        )
         stack = stack[order] if isinstance(stack, Tensor) else replace(stack, data=stack.data[order])
         return loader.pack(stack, bias)
 
@@ -80,8 +84,8 @@ class ExpertStack:
     def _row_order(self, held: range) -> Tensor:
         """Which rows of the joined tensors make up the stack."""
         if self.fused:
-            rows = torch.arange(self.experts * self.outputs).view(len(self.names), self.experts, -1)
-            rows = rows.transpose(0, 1)[held.start : held.stop].flatten(1)
+            rows = torch.arange(len(held) * self.outputs).view(len(self.names), len(held), -1)
+            rows = rows.transpose(0, 1).flatten(1)
         else:
             rows = torch.arange(len(held) * self.outputs).view(len(held), -1)
         if self.interleaved:

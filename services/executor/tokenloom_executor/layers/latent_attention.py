@@ -17,7 +17,7 @@ from tokenloom_executor.layers.norm import RmsNorm
 from tokenloom_executor.layers.rotary import Rotary
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
-from tokenloom_kernels.blocks import dequantize
+from tokenloom_executor.weights.quantization import to_floats
 from tokenloom_kernels.interface import Heads
 
 # The norms inside the layer have this, whatever the config says of the others.
@@ -124,6 +124,5 @@ class _Expansion(Linear):
         return y
 
     def _own_heads(self, loader: WeightLoader, spec: TensorSpec) -> Tensor:
-        stored = loader.matrix(spec, None)
-        floats = stored if isinstance(stored, Tensor) else dequantize(stored.data, stored.format)
+        floats = to_floats(loader.matrix(spec, None))
         return floats.reshape(self._shape.heads, -1, spec.shape[-1]).chunk(self.shard.ranks)[self.shard.rank]

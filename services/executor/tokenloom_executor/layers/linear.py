@@ -9,7 +9,6 @@ from torch import Tensor
 from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.weights.checkpoint import TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
-from tokenloom_executor.weights.quantization import join
 
 
 class Site(NamedTuple):
@@ -56,9 +55,9 @@ class Linear(Layer):
         self.specs = self._weights + self._biases
 
     def load(self, loader: WeightLoader) -> None:
-        matrix = join([loader.matrix(spec, loader.format) for spec in self._weights])
+        matrices = [loader.matrix(spec, loader.format) for spec in self._weights]
         bias = torch.cat([loader.vector(spec) for spec in self._biases]) if self._biases else None
-        self._weight = loader.pack(matrix, bias)
+        self._weight = loader.pack_joined(matrices, bias)
 
     def __call__(self, x: Tensor, step: StepContext) -> Tensor:
         y, column = self.kernels.linear(x, self._weight), 0

@@ -28,6 +28,7 @@ from tokenloom_executor.weights.config import choose, reading
 from tokenloom_executor.weights.gguf_config import gguf_config
 from tokenloom_executor.weights.gguf_tensors import GgufCheckpoint
 from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_executor.weights.quantization_config import packings_of
 from tokenloom_executor.weights.random_weights import RandomCheckpoint
 from tokenloom_executor.weights.safetensors_files import SafetensorsCheckpoint
 from tokenloom_executor.weights.sharding import Shard
@@ -39,7 +40,6 @@ _EXTRA_HEADS = r"^(mtp|mtp_layers|medusa_head|v_head)\."
 
 
 class _TopLevel(ModelConfig):
-    unsupported = ("quantization_config",)
     text_config: dict[str, Any] | None = None
     pooling_mode: str | None = None
 
@@ -56,7 +56,7 @@ class ModelSource:
                 dialects = {each.gguf.architecture: each.gguf for each in FAMILIES.values() if each.gguf}
                 values, self._dialect = gguf_config(files.gguf, dialects)
             self.family = choose(FAMILIES, "model_type", values.get("model_type"))
-            top = _TopLevel.parse(values)
+            top, self._packings = _TopLevel.parse(values), packings_of(values)
             nested = self.family.multimodal and top.text_config
             self.config = self.family.config_class.parse(nested or values, "text_config." if nested else "")
             self.pools_by_mean = pools_by_mean(files, top.pooling_mode)
@@ -69,7 +69,7 @@ class ModelSource:
             return GgufCheckpoint(self.files.gguf, self._dialect, self._values)
         layers = (rf"^layers\.{index}\." for index in self.config.extra_layers)
         unused = "|".join(filter(None, [_EXTRA_HEADS, self.family.unused_tensors, *layers]))
-        return SafetensorsCheckpoint(self.files, unused)
+        return SafetensorsCheckpoint(self.files, unused, self._packings)
 
 
 def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:

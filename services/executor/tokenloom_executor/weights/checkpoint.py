@@ -1,11 +1,13 @@
 """What a model needs from its weights' source."""
 
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import structlog
 import torch
 from torch import Tensor
 
@@ -36,6 +38,23 @@ class TensorSpec:
     # Under tensor parallelism a rank holds a share of each of these runs of outputs, or else of the inputs.
     split_outputs: tuple[int, ...] = ()
     split_inputs: bool = False
+    # Of a tensor of several matrices, those that this rank holds. None: all.
+    held: range | None = None
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some of a tensor, taken as one matrix with its last axis across. The rows may have any order."""
+
+    rows: Tensor
+    columns: range
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Part":
+        return cls(torch.arange(math.prod(shape[:-1])), range(shape[-1]))
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1, tensor.shape[-1])[self.rows, self.columns.start : self.columns.stop]
 
 
 @dataclass(frozen=True)
@@ -64,6 +83,13 @@ class Listing:
 class Checkpoint(ABC):
     # The tensors that it holds for parts that aren't served.
     skipped: Sequence[str] = ()
+    _widened: frozenset[str] = frozenset()
+
+    def note_widening(self, stored_as: str, held_as: str) -> None:
+        """Logs one line for each kind of matrix that takes more memory than in its file."""
+        if stored_as not in self._widened:
+            self._widened |= {stored_as}
+            structlog.get_logger().warning("widening weights", stored_as=stored_as, held_as=held_as)
 
     @abstractmethod
     def has(self, name: str) -> bool: ...
@@ -73,8 +99,8 @@ class Checkpoint(ABC):
         """Fails, from the headers alone, unless the checkpoint holds these tensors and no others."""
 
     @abstractmethod
-    def read(self, spec: TensorSpec) -> Tensor | QuantizedMatrix:
-        """In memory of its own, so that no page of the file stays mapped. A vector is never quantized."""
+    def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
+        """That part as a matrix, in memory of its own. No more of the file is read than it takes."""
 
 
 def match_listings(

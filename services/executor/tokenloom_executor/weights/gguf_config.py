@@ -5,16 +5,15 @@ from typing import Any, Literal
 
 import gguf
 from pydantic import Field
-from torch import Tensor
 
 from tokenloom_common.gguf_file import GgufFile
 from tokenloom_executor.weights.config import Config, ConfigError, Count, Index, LayerCount, Positive, choose
-from tokenloom_executor.weights.gguf_tensors import FLOAT_TYPES, GgufDialect, read_stored
+from tokenloom_executor.weights.gguf_tensors import GgufDialect
+from tokenloom_executor.weights.gguf_types import FLOAT_TYPES, list_tensor, read_vector
 
 
 class _General(Config):
     kind: Literal["model"] = Field("model", alias="general.type")
-    parts: Index = Field(1, alias="split.count")
 
 
 class _Hyperparameters(Config):
@@ -65,8 +64,7 @@ class _Scaling(Config):
 
 def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[dict[str, Any], GgufDialect]:
     """`dialects` are by architecture. Raises ConfigError."""
-    if _General.parse(file.metadata).parts > 1:
-        raise ConfigError("split.count says that this is one part: join them with llama-gguf-split --merge")
+    _General.parse(file.metadata)
     dialect = choose(dialects, "general.architecture", file.metadata.get("general.architecture"))
     prefix = f"{dialect.architecture}."
     metadata = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
@@ -104,8 +102,7 @@ def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[di
 
 def _rope_scaling(file: GgufFile, metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     def factors(name: str) -> object:
-        stored = read_stored(file, name) if name in file.tensors else None
-        return stored.tolist() if isinstance(stored, Tensor) else None
+        return read_vector(list_tensor(file, name)).tolist() if name in file.tensors else None
 
     section = {k.split(".", 2)[2]: v for k, v in metadata.items() if k.startswith("rope.scaling.")}
     scaling = _Scaling.parse(section, f"{prefix}rope.scaling.").model_dump()

@@ -1,31 +1,25 @@
 """A GGUF file's tensors, under transformers' names and in its layout."""
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import gguf
 import torch
-from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
 from tokenloom_common.gguf_file import GgufFile
 from tokenloom_executor.weights.checkpoint import (
     Checkpoint,
-    Listing,
+    Part,
     QuantizedMatrix,
     TensorSpec,
     match_listings,
 )
-from tokenloom_executor.weights.quantization import from_ggml
-from tokenloom_kernels.blocks import BLOCK_BYTES
+from tokenloom_executor.weights.gguf_types import list_tensor, read_part, read_vector
+from tokenloom_executor.weights.quantization import format_of
 
-FLOAT_TYPES: dict[int, torch.dtype]
-FLOAT_TYPES = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
-_QUANTIZED_NAMES = "Q8_0 Q5_0 Q5_1 Q4_0 Q4_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
-_QUANTIZED_TYPES = {GgmlType[name] for name in _QUANTIZED_NAMES.split()}
 # These are settings, and `gguf_config` reads them.
 _ROTARY_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
 # What the gguf package's own table lacks. Early files hold their experts one by one.
@@ -57,26 +51,6 @@ class GgufDialect:
     adjust: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
 
 
-def read_stored(file: GgufFile, name: str) -> Tensor | QuantizedMatrix:
-    info, listing = file.tensors[name], _checked_listing(file, name)
-    data = torch.empty(_byte_shape(file, name), dtype=torch.uint8)
-    try:
-        with file.path.open("rb") as stream:
-            stream.seek(info.offset)
-            if stream.readinto(data.numpy().data) != data.numel():
-                raise listing.error("was cut short while it was read")
-    except OSError as error:
-        raise listing.error(f"can't be read: {error.strerror}") from error
-    stored: Tensor | QuantizedMatrix
-    if info.ggml_type in FLOAT_TYPES:
-        stored = floats = data.view(FLOAT_TYPES[info.ggml_type])
-    else:
-        stored = from_ggml(data.flatten(0, -2), GgmlType(info.ggml_type))
-        floats = stored.data.view(torch.float16)[:, :: BLOCK_BYTES[stored.format] // 2]
-    listing.require_finite(floats)
-    return stored
-
-
 class GgufCheckpoint(Checkpoint):
     def __init__(self, file: GgufFile, dialect: GgufDialect, config: dict[str, Any]) -> None:
         self._file, self._dialect, self._head_size = file, dialect, config["head_dim"]
@@ -84,9 +58,9 @@ class GgufCheckpoint(Checkpoint):
         extra = tuple(f"blk.{first + n}." for n in range(config["num_nextn_predict_layers"]))
         self.skipped = [name for name in file.tensors if name.startswith(extra)]
         unused = {*_ROTARY_TENSORS, *self.skipped}
-        self._listings = {name: _checked_listing(file, name) for name in file.tensors if name not in unused}
-        # Where the file has joined q, k and v: each one's tensor and rows. `check` finds them.
-        self._parts: dict[str, tuple[str, slice]] = {}
+        self._listings = {name: list_tensor(file, name) for name in file.tensors if name not in unused}
+        # Where the file has joined q, k and v: each one's tensor and first row. `check` finds them.
+        self._parts: dict[str, tuple[str, int]] = {}
         architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[dialect.architecture]
         self._names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
 
@@ -101,7 +75,7 @@ class GgufCheckpoint(Checkpoint):
             if name not in self._listings and joined in self._listings:
                 first = shapes.get(joined, (0,))[0]
                 name, shape = joined, (first + shape[0], *shape[1:])
-                self._parts[spec.name] = name, slice(first, shape[0])
+                self._parts[spec.name] = name, first
             # The converter drops axes of length 1.
             squeezed = tuple(length for length in shape if length > 1)
             shapes[name] = (
@@ -109,21 +83,27 @@ class GgufCheckpoint(Checkpoint):
             )
         match_listings(self._file.path, self._listings, shapes)
 
-    def read(self, spec: TensorSpec) -> Tensor | QuantizedMatrix:
-        name, rows = self._parts.get(spec.name) or (self._stored_name(spec.name), slice(None))
-        stored = read_stored(self._file, name)
-        stored = (
-            stored[rows].view(spec.shape)
-            if isinstance(stored, Tensor)
-            else replace(stored, data=stored.data[rows])
+    def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
+        name, first = self._parts.get(spec.name) or (self._stored_name(spec.name), 0)
+        # A vector's elements are reordered as a matrix's rows are.
+        is_vector, rows = (
+            len(spec.shape) == 1,
+            torch.arange(spec.shape[0]) if len(spec.shape) == 1 else part.rows,
         )
         if self._dialect.interleaved_rotary and (".q_proj." in spec.name or ".k_proj." in spec.name):
-            order = torch.arange(spec.shape[0]).view(-1, self._head_size // 2, 2).transpose(1, 2).flatten()
-            return stored[order] if isinstance(stored, Tensor) else replace(stored, data=stored.data[order])
+            rows = (
+                torch.arange(spec.shape[0]).view(-1, self._head_size // 2, 2).transpose(1, 2).flatten()[rows]
+            )
+        listing = self._listings[name]
+        if not is_vector:
+            stored = read_part(listing, spec.shape[-1], Part(rows + first, part.columns))
+            if (format := format_of(stored)) and format.name != listing.kind:
+                self.note_widening(listing.kind, format.name)
+            return stored
+        vector = read_vector(listing)[rows + first]
         if self._dialect.norm_offset and spec.name.endswith("norm.weight"):
-            assert isinstance(stored, Tensor)
-            return stored.float() - self._dialect.norm_offset
-        return stored
+            vector = vector - self._dialect.norm_offset
+        return part.of(vector)
 
     def _stored_name(self, name: str) -> str:
         for pattern, stored in (*self._dialect.names.items(), *_NAMES.items()):
@@ -132,21 +112,3 @@ class GgufCheckpoint(Checkpoint):
         spellings = (prefix + name for prefix in ("model.", "transformer.", ""))
         found = (self._names.get_name(spelling, (".weight", ".bias")) for spelling in spellings)
         return next(filter(None, found), name)
-
-
-def _byte_shape(file: GgufFile, name: str) -> tuple[int, ...]:
-    info = file.tensors[name]
-    return gguf.quant_shape_to_byte_shape(info.shape, GgmlType(info.ggml_type))
-
-
-def _checked_listing(file: GgufFile, name: str) -> Listing:
-    info = file.tensors[name]
-    listing = Listing(file.path, name, info.shape)
-    if info.ggml_type not in FLOAT_TYPES and (info.ggml_type not in _QUANTIZED_TYPES or len(info.shape) < 2):
-        kind = next((kind.name for kind in GgmlType if kind == info.ggml_type), info.ggml_type)
-        raise listing.error(f"has the unsupported type {kind}")
-    if 0 in info.shape or info.shape[-1] % gguf.GGML_QUANT_SIZES[GgmlType(info.ggml_type)][0]:
-        raise listing.error(f"has shape {list(info.shape)}, which isn't made of whole blocks")
-    if (end := info.offset + math.prod(_byte_shape(file, name))) > file.size:
-        raise listing.error(f"ends at byte {end}, but the file is truncated at {file.size}")
-    return listing

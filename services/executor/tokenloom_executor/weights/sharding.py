@@ -1,14 +1,13 @@
 """Cuts out one rank's part of a tensor. Each layer says how its own are cut."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tokenloom_common.failures import StartupError
-from tokenloom_executor.weights.checkpoint import QuantizedMatrix, TensorSpec
-from tokenloom_kernels.blocks import BLOCK_SIZE
+from tokenloom_executor.weights.checkpoint import Part, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -25,19 +24,24 @@ class Shard:
             raise StartupError(f"--tensor-parallel {self.ranks} doesn't divide the model's {count} {what}")
         return count // self.ranks
 
-    def cut(self, spec: TensorSpec, stored: Tensor | QuantizedMatrix) -> Tensor | QuantizedMatrix:
-        if self.ranks == 1 or not (spec.split_outputs or spec.split_inputs):
-            return stored
-        if isinstance(stored, Tensor):
-            return self._cut(stored, spec.split_outputs)
+    def part(self, spec: TensorSpec) -> Part:
+        """What this rank reads of a matrix, or of a tensor of several."""
+        whole = Part.whole(spec.shape)
+        rows, columns = whole.rows, whole.columns
+        if spec.split_outputs:
+            rows = self.cut(spec, rows)
+        if spec.held is not None:
+            rows = rows.view(spec.shape[0], -1)[spec.held.start : spec.held.stop].flatten()
         if spec.split_inputs:
-            self.divide(spec.shape[1] // BLOCK_SIZE, f"quantized blocks in a row of {spec.name}")
-        return replace(stored, data=self._cut(stored.data, spec.split_outputs))
+            width = self.divide(len(columns), f"inputs of {spec.name}")
+            columns = range(self.rank * width, (self.rank + 1) * width)
+        return Part(rows, columns)
 
-    def _cut(self, tensor: Tensor, widths: Sequence[int]) -> Tensor:
-        if widths:
-            return torch.cat([part.chunk(self.ranks)[self.rank] for part in tensor.split(list(widths))])
-        if tensor.ndim == 2:
-            return tensor.chunk(self.ranks, 1)[self.rank].contiguous()
+    def cut(self, spec: TensorSpec, vector: Tensor) -> Tensor:
+        """This rank's share of a small tensor that was read whole."""
+        if spec.split_outputs:
+            return torch.cat(
+                [part.chunk(self.ranks)[self.rank] for part in vector.split(list(spec.split_outputs))]
+            )
         # The ranks' results are summed, so only one may add the bias.
-        return tensor * (self.rank == 0)
+        return vector * (self.rank == 0) if spec.split_inputs else vector
