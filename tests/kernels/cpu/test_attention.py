@@ -85,7 +85,7 @@ def test_a_row_gets_the_same_bits_under_any_chunking_on_any_threads(heads, windo
     cache, masks = filled_cache(cpu(), heads, [Pass(PAGES, slots)]), random_masks(slots)
     queries = queries_of(qkv_for(heads, 700, seed=1), heads)
     whole = cpu(1).attend(queries, cache, batch_of([Pass(PAGES, slots, masks)]), heads)
-    for threads in (1, 2, 5):
+    for threads in (1, 2, 13):
         for first, end in pairwise([0, 1, 3, 120, 127, 128, 133, 600, 601, 641, 699, 700]):
             batch = batch_of([Pass(PAGES, range(first, end), masks)])
             assert torch.equal(cpu(threads).attend(queries[first:end], cache, batch, heads), whole[first:end])
