@@ -7,11 +7,14 @@ import huggingface_hub
 import pytest
 import torch
 
+from tests.support.cpu_kernels import cpu
 from tests.support.direct_model import DirectModel
 from tests.support.families import edited, modules_json
+from tests.support.gguf_weights import write_gguf
 from tests.support.processes import START_SECONDS, Service
 from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
+from tokenloom_executor.models import memory
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -50,7 +53,7 @@ def test_an_unsupported_setting_is_refused_by_name(family, changes, cause, famil
     assert_refused(edited(family_folder(family), tmp_path / "m", **changes), "config.json", cause)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gemma3_text", "gpt2", "glm4_moe"])
 def test_no_value_of_a_wrong_type_escapes_as_another_error(family, family_folder, tmp_path):
     folder = edited(family_folder(family), tmp_path / "m")
     config = json.loads((folder / "config.json").read_text())
@@ -117,6 +120,30 @@ def test_an_index_cannot_name_a_file_elsewhere(shards, tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(index.read_text().replace(shards[0].name, f"../{tmp_path.name}/{shards[0].name}"))
     assert_refused(tmp_path, index.name, "beside it")
+
+
+@pytest.mark.parametrize(("quantize", "size"), [("none", "1,536.0"), ("q4_0", "216.0")])
+def test_a_model_too_large_for_the_machine_is_refused_with_both_sizes(
+    quantize, size, family_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 3 << 30)
+    folder = edited(family_folder("mixtral"), tmp_path / "m", intermediate_size=2**20, num_local_experts=1024)
+    with pytest.raises(StartupError, match=rf"needs {size}\d GiB for its weights, and 3\.00 GiB of cpu"):
+        DirectModel(folder, cpu(), random_weights=True, quantize=quantize)
+
+
+@pytest.mark.parametrize("as_gguf", [False, True])
+def test_a_model_is_refused_only_if_its_tensors_exceed_the_free_memory(
+    as_gguf, family_folder, tmp_path, monkeypatch
+):
+    folder = family_folder("mixtral")
+    path = write_gguf(folder, tmp_path / "m.gguf") if as_gguf else folder
+    size = sum(parameter.nbytes for parameter in load_reference(folder).parameters())
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: size)
+    DirectModel(path, cpu())
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: size - 1)
+    with pytest.raises(StartupError, match="for its weights"):
+        DirectModel(path, cpu())
 
 
 def test_pickled_weights_are_not_loaded(family_folder, tmp_path):

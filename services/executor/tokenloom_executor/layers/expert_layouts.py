@@ -72,7 +72,9 @@ class ExpertStack:
         stack = join(
             [loader.matrix(replace(spec, held=held) if self.fused else spec, loader.format) for spec in specs]
         )
-        stack = stack[order] if isinstance(stack, Tensor) else replace(stack, data=stack.data[order])
+        if not torch.equal(order, torch.arange(len(stack.data))):
+            rows = stack.data.index_select(0, order.to(stack.data.device))
+            stack = rows if isinstance(stack, Tensor) else replace(stack, data=rows)
         return loader.pack(stack, bias)
 
     def _matrices(self, experts: Sequence[int]) -> list[TensorSpec]:

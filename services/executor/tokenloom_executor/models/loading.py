@@ -20,6 +20,7 @@ from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Scope
 from tokenloom_executor.models.config import ModelConfig
 from tokenloom_executor.models.identity import fingerprint
+from tokenloom_executor.models.memory import require_room
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.pooling import pools_by_mean
 from tokenloom_executor.models.registry import FAMILIES
@@ -35,6 +36,8 @@ from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.interface import Kernels, WeightFormat
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+# In weights.
+_LARGE_LAYER = 1 << 23
 # Heads that predict further tokens, and the value head that reinforcement learning leaves.
 _EXTRA_HEADS = r"^(mtp|mtp_layers|medusa_head|v_head)\."
 
@@ -87,13 +90,16 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
 
     random = settings.random_weights
     checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
-    checkpoint.check([spec for layer in scope.layers for spec in layer.tensors(checkpoint)])
+    specs = [spec for layer in scope.layers for spec in layer.tensors(checkpoint)]
+    checkpoint.check(specs)
     if skipped := checkpoint.skipped:
         parts = sorted({re.sub(r"^((layers|blk)\.\d+|[^.]*).*", r"\1", name) for name in skipped})
         structlog.get_logger().info("skipping unused tensors", count=len(skipped), parts=parts)
     format = None if settings.quantize == "none" else WeightFormat(settings.quantize)
+    loader = WeightLoader(checkpoint, kernels, scope.shard, format)
+    require_room(settings.model, specs, loader)
     try:
-        _load_layers(scope, WeightLoader(checkpoint, kernels, scope.shard, format))
+        _load_layers(scope, loader)
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
@@ -102,10 +108,14 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
         raise
     # Only rank 0 is asked.
     model.fingerprint = "" if scope.shard.rank else fingerprint(source.files, model, settings)
-    # glibc would keep what the conversions used: 85 MB after quantizing a model of 270.
+    _return_freed_memory()
+    return model
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what the conversions used, in holes between the small tensors that stay."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-    return model
 
 
 def _load_layers(scope: Scope, loader: WeightLoader) -> None:
@@ -117,6 +127,8 @@ def _load_layers(scope: Scope, loader: WeightLoader) -> None:
         # The embedding comes first, while there is still room for the copies that packing it makes.
         for layer, size in zip(scope.layers, sizes, strict=True):
             layer.load(loader)
+            if size > _LARGE_LAYER:
+                _return_freed_memory()
             bar.advance(task, size)
             if bar.disable and time.monotonic() - last_line > PROGRESS_SECONDS:
                 last_line = time.monotonic()

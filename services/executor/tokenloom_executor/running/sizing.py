@@ -1,16 +1,15 @@
 """How large the KV pool and a step may be."""
 
-import psutil
 import torch
 
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.specs import pages_for
+from tokenloom_executor.models.memory import free_host_bytes
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
-from tokenloom_kernels.cgroups import memory_limit
 
 # By kernel set.
 DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
@@ -30,7 +29,7 @@ def choose_limits(settings: ExecutorSettings, model: Model, draft: Model | None 
     device, rows = kernels.device.type, settings.max_batch_tokens or DEFAULT_ROWS[kernels.name]
     models = [each for each in (model, draft) if each]
     page_bytes = sum(map(_page_bytes, models))
-    free = _free_device_bytes(model, rows) if device == "cuda" else _free_host_bytes()
+    free = _free_device_bytes(model, rows) if device == "cuda" else free_host_bytes()
     # The rotary tables cover the longest context that a pool in this memory could hold.
     longest = model.cache_layout.longest_sequence(free // page_bytes, model.context_length)
     free -= longest * sum(4 * rotary.width for each in models for rotary in each.rotaries)
@@ -73,7 +72,3 @@ def _free_device_bytes(model: Model, rows: int) -> int:
     free, _ = torch.cuda.mem_get_info()
     torch.cuda.empty_cache()
     return free
-
-
-def _free_host_bytes() -> int:
-    return int(min(psutil.virtual_memory().available, memory_limit() - psutil.Process().memory_info().rss))

@@ -99,6 +99,10 @@ class Checkpoint(ABC):
         """Fails, from the headers alone, unless the checkpoint holds these tensors and no others."""
 
     @abstractmethod
+    def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
+        """The size of the tensors that `check` has accepted."""
+
+    @abstractmethod
     def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
         """That part as a matrix, in memory of its own. No more of the file is read than it takes."""
 

@@ -83,6 +83,9 @@ class GgufCheckpoint(Checkpoint):
             )
         match_listings(self._file.path, self._listings, shapes)
 
+    def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
+        return sum(stored.size for stored in self._listings.values())
+
     def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
         name, first = self._parts.get(spec.name) or (self._stored_name(spec.name), 0)
         # A vector's elements are reordered as a matrix's rows are.

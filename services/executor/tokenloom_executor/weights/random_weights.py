@@ -1,5 +1,6 @@
 """Seeded weights of any shape, for benchmarks."""
 
+import math
 import zlib
 from collections.abc import Sequence
 
@@ -22,6 +23,9 @@ class RandomCheckpoint(Checkpoint):
 
     def check(self, specs: Sequence[TensorSpec]) -> None:
         """Any shape will do."""
+
+    def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
+        return sum(math.prod(spec.shape) for spec in specs) * self._dtype.itemsize
 
     def read(self, spec: TensorSpec, part: Part) -> Tensor:
         self._generator.manual_seed(zlib.crc32(spec.name.encode()))

@@ -108,6 +108,9 @@ class SafetensorsCheckpoint(Checkpoint):
         for matrix in self._matrices.values():
             matrix.check_kinds()
 
+    def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
+        return sum(stored.size for stored in self._tensors.values())
+
     def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
         if matrix := self._matrices.get(spec.name):
             held = matrix.read(part)
