@@ -90,6 +90,11 @@ class ExecutorSettings(ServerSettings):
     kv_pages: int | None = _device(
         None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1
     )
+    recurrent_states: int | None = _device(
+        None,
+        "States of a hybrid model, for running requests and checkpoints. Default: as much memory as KV.",
+        min=4,
+    )
     threads: int | None = _device(None, "Threads for the CPU kernels. Default: the usable cores.", min=1)
     adapter_megabytes: int = _device(256, "Memory for loaded adapters.", min=1)
     tensor_parallel: int = _device(1, "Shard the model over this many GPUs, or CPU processes.", min=1, max=64)

@@ -9,6 +9,7 @@ import pytest
 from tests.support.toy_runner import toy_layout
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.manager import Admission, CacheManager, SequenceCache
+from tokenloom_executor.cache.recurrent import RecurrentSpec
 from tokenloom_executor.cache.resources import ResourcePool
 from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec
 from tokenloom_kernels.layout import PAGE_SIZE
@@ -17,11 +18,16 @@ from tokenloom_kernels.layout import PAGE_SIZE
 class World:
     """Plays the jobs and the kernels. A slot holds its group and all the tokens up to its own."""
 
-    def __init__(self, seed, windows):
+    def __init__(self, seed, windows, recurrent):
         self.rng = rng = random.Random(seed)
-        self.windows, self.manager = windows, CacheManager(toy_layout(windows), rng.choice([6, 14, 60]))
+        self.windows, self.manager = (
+            windows,
+            CacheManager(toy_layout(windows), rng.choice([6, 14, 60]), recurrent),
+        )
         self.stems = [rng.choices(range(9), k=130) for _ in range(2)]
         self.sequences, self.resources, self.memory, self.seen = {}, [], {}, Counter()
+        # A recurrent state is the tokens that it has seen.
+        self.states = {recurrent.states: array("i")} if recurrent else {}
 
     def admit(self):
         rng = self.rng
@@ -55,7 +61,18 @@ class World:
                 assert table[slot // PAGE_SIZE] != self.manager.null_block
                 self.memory[table[slot // PAGE_SIZE], slot % PAGE_SIZE] = group, tokens[: slot + 1]
         if end > cache.written:
+            if cache.states:
+                self.recur(cache, tokens, end)
             cache.commit(tokens, prompt_length, end)
+
+    def recur(self, cache, tokens, end):
+        """Sometimes with drafts, which are all rejected."""
+        drafts = [7] * min(self.rng.choice([0, 3]), self.manager.states.spare) if end == len(tokens) else []
+        source, targets = cache.states.advance(cache.written, end + len(drafts), len(tokens))
+        state = self.states[source]
+        assert state == tokens[: cache.written]
+        for token, target in zip([*tokens[cache.written : end], *drafts], targets, strict=True):
+            state = self.states[target] = state + array("i", [token])
 
     def free(self):
         if self.sequences:
@@ -92,11 +109,18 @@ class World:
                     assert self.memory.get(place) == (group, tokens[: slot + 1])
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, 8, 8), (40,), (None, 17, 33)], ids=str)
-def test_every_sequence_reads_its_own_keys_and_no_block_leaks(windows):
+@pytest.mark.parametrize(
+    ("windows", "recurrent"),
+    [
+        *((windows, None) for windows in [(None,), (None, 8, 8), (40,), (None, 17, 33)]),
+        *(((None,), RecurrentSpec(*each)) for each in [(7, 1), (30, 4)]),
+    ],
+    ids=str,
+)
+def test_every_sequence_reads_its_own_keys_and_no_block_leaks(windows, recurrent):
     seen = Counter()
     for seed in range(30):
-        world = World(seed, windows)
+        world = World(seed, windows, recurrent)
         operations = [world.admit, world.run, world.free, world.pin, world.clear]
         for operation in world.rng.choices(operations, [20, 60, 14, 4, 1], k=150):
             operation()
@@ -105,6 +129,7 @@ def test_every_sequence_reads_its_own_keys_and_no_block_leaks(windows):
             world.free()
         world.check()
         assert not world.manager.pending_keys
+        assert not recurrent or world.manager.states.available == recurrent.states
         seen += world.seen
     assert {*Admission, "hits", "repeats"} <= set(seen)
     assert ("given back" in seen) == any(windows)

@@ -45,7 +45,16 @@ def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, specul
     assert any(rig.engine.stats.drafted_tokens for rig in rigs) == speculate
 
 
-def run_traffic(seed, speculate, windows):
+@pytest.mark.parametrize("speculate", [False, True])
+def test_so_it_does_with_recurrent_states(speculate, monkeypatch):
+    monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
+    pools = [(4, 1), (6, 2), (12, 4), (64, 1), (64, 8)]
+    rigs = [run_traffic(seed, speculate, (None,), pools[seed % 5]) for seed in range(40)]
+    assert any(rig.scheduler.preemptions for rig in rigs)
+    assert any(rig.engine.stats.accepted_tokens for rig in rigs) == speculate
+
+
+def run_traffic(seed, speculate, windows, recurrent=None):
     rng = random.Random(seed)
     runner = ToyRunner(
         pages=rng.choice([2, 5, 9, 40]),
@@ -54,9 +63,12 @@ def run_traffic(seed, speculate, windows):
         overlaps=rng.random() < 0.7,
         list_space=rng.choice([1500, 1 << 20]),
         windows=windows,
+        recurrent=recurrent,
     )
     if speculate:
-        runner.draft = ToyRunner(runner.limits.pages, runner.limits.rows, windows=windows[-2:])
+        runner.draft = ToyRunner(
+            runner.limits.pages, runner.limits.rows, windows=windows[-2:], recurrent=recurrent
+        )
     rig = Rig(
         runner, rng.choice(["latency", "balanced", "throughput"]), speculate="ngram" if speculate else None
     )

@@ -48,15 +48,16 @@ class Client:
 
 
 class World:
-    def __init__(self, seed, tight, racing):
+    def __init__(self, seed, tight, racing, recurrent):
         self.chance = chance = random.Random(seed)
         self.tight, self.racing = tight, racing
-        windows = (None, 8, 8) if seed % 3 == 2 else (None,)
+        windows = (None, 8, 8) if seed % 3 == 2 and not recurrent else (None,)
         shape = {
             "rows": chance.choice([24, 64]),
             "draws": chance.choice([2, 16]),
             "list_space": chance.choice([160, 9999]) * len(windows),
             "windows": windows,
+            "recurrent": (4 if tight else 40, 2) if recurrent else None,
         }
         runner = SessionRunner(
             18 if tight else 200, overlaps=seed % 4 > 0, states=12 if tight else 200, **shape
@@ -92,6 +93,7 @@ class World:
         # slots are overwritten in place, a failure also leaves those unwritten.
         excused = {"MODEL_FAILED"} if failing else set()
         excused |= {"OUT_OF_PAGES", "MODEL_FAILED", "UNWRITTEN"} if self.tight else set()
+        excused |= {"UNSUPPORTED"} if self.rig.cache.states else set()
         for client, request in self.unchecked:
             if client not in self.clients and request.id not in client.session.responses:
                 continue
@@ -123,16 +125,22 @@ class World:
             assert len(tokens) == 12 or rig.endings[number].reason == "MODEL_FAILED"
 
 
-@pytest.mark.parametrize("racing", [False, True], ids=["ordered", "racing"])
+@pytest.mark.parametrize(
+    ("racing", "recurrent"),
+    [(False, False), (True, False), (False, True)],
+    ids=["ordered", "racing", "recurrent"],
+)
 @pytest.mark.parametrize("tight", [False, True], ids=["roomy", "tight"])
-def test_sessions_follow_the_contract_with_no_leak_or_cross_talk(tight, racing):
+def test_sessions_follow_the_contract_with_no_leak_or_cross_talk(tight, racing, recurrent):
     seen = Counter()
-    for seed in range(SEEDS // 3 if racing else SEEDS):
-        world = World(seed, tight, racing)
+    for seed in range(SEEDS // 3 if racing or recurrent else SEEDS):
+        world = World(seed, tight, racing, recurrent)
         for _ in range(20):
             world.play_round()
         world.finish()
         seen += world.seen
     commands = {field.name for field in OpenRequest.DESCRIPTOR.oneofs_by_name["command"].fields} - {"start"}
+    commands -= {"copy_slots"} if recurrent else set()
     assert set(seen) >= commands | {"HANDLE", "UNWRITTEN", "SNAPSHOT", "QUEUE_HALTED", "MODEL_FAILED"}
     assert ("OUT_OF_PAGES" in seen) == tight
+    assert ("UNSUPPORTED" in seen) == recurrent

@@ -8,6 +8,7 @@ from tests.support.tiny_models import VOCAB_SIZE
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.models.loading import load_model
 from tokenloom_executor.running.kv_cache import KvCache
+from tokenloom_executor.running.recurrent_states import RecurrentStates
 from tokenloom_kernels.interface import Adapters, Batch
 from tokenloom_kernels.layout import PAGE_SIZE
 from tokenloom_kernels.reference import ReferenceKernels
@@ -57,7 +58,14 @@ def context_for(model, batch, pages):
     cache = KvCache(model, len(groups) * pages, last + 1)
     cache.reach(last)
     moved = [(batch.lists + n * pages, batch.cache_slots + n * pages * PAGE_SIZE) for n in groups]
-    return cache.context([replace(batch, lists=lists, cache_slots=slots) for lists, slots in moved])
+    context = cache.context([replace(batch, lists=lists, cache_slots=slots) for lists, slots in moved])
+    if not model.recurrent_layers:
+        return context
+    # Each pass starts from the empty state, and has one of its own.
+    rows, passes = len(batch.tokens), batch.page_starts.unique(return_inverse=True)[1].tolist()
+    states = RecurrentStates(model, max(passes) + 1, rows)
+    states.stage([max(passes) + 1] * rows, passes, rows)
+    return states.added_to(context)
 
 
 @torch.no_grad()

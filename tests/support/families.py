@@ -130,6 +130,28 @@ FEATURES |= {
         },
     },
 }
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+}
+FEATURES |= {
+    "qwen3_5_text": {**DELTA_NET, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {
+        **DELTA_NET,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
+    "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
+}
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "lfm2"]
 
 
 def write_family(folder, family, **changes):

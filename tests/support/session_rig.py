@@ -4,7 +4,7 @@ from itertools import chain, cycle, repeat
 
 import numpy as np
 
-from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner
+from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner, run_recurrence
 from tokenloom.v1 import session_pb2
 from tokenloom_executor.scheduling import plan as records
 from tokenloom_kernels.layout import NO_TOKEN, PAGE_SIZE, SAMPLE_RESULT
@@ -94,8 +94,11 @@ class SessionRunner(ToyRunner):
                         (self._cache if isinstance(edit, records.CopySlots) else self._states).pop(
                             target, None
                         )
-            for _, slot, _, listed in self._rows(plan):
-                self._cache.pop(listed[-1] * PAGE_SIZE + slot % PAGE_SIZE, None)
+            for row, slot, _, listed in self._rows(plan):
+                if row not in plan.replayed:
+                    self._cache.pop(listed[-1] * PAGE_SIZE + slot % PAGE_SIZE, None)
+            for target in plan.state_targets:
+                self._recurrent.pop(target, None)
             for target in plan.saves:
                 self._states.pop(target, None)
         self._steps.clear()
@@ -132,6 +135,7 @@ class SessionRunner(ToyRunner):
     def _forward(self, plan):
         for edit in plan.edits:
             self._edit(edit)
+        values, histories = {}, {}
         for row, slot, spec, listed in self._rows(plan):
             seen = range(max(0, slot + 1 - getattr(spec, "window", slot + 1)), slot + 1)
             *earlier, own = (listed[each // PAGE_SIZE] * PAGE_SIZE + each % PAGE_SIZE for each in seen)
@@ -145,7 +149,15 @@ class SessionRunner(ToyRunner):
                 whole = context
                 result = toy_row(value, plan.positions.get(row, slot), whole, plan.lists[start:][:count])
             assert context == whole[seen[0] :] or self.stray_reads, "the groups disagree"
-            self._cache[own], self._states[self.limits.first_row_state + row] = result
+            if row not in plan.replayed:
+                self._cache[own], self._states[self.limits.first_row_state + row] = result
+            values[row], histories[row] = value, {(*whole, self._read(self._cache, own))}
+        if self.limits.recurrent:
+            # A recurrent state is a copy of all the slots so far.
+            def advance(row, slots):
+                return (*(slots or ()), toy_row(values[row], len(slots or ()), slots or ())[0])
+
+            run_recurrence(plan, self._recurrent, self.limits, advance, histories)
         for target, source in plan.saves.items():
             self._states[target] = self._states[source]
 

@@ -32,6 +32,8 @@ for _family in ("mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "granite", "
     SHAPES[_family] = {**SHAPES["llama"], "pad_token_id": None}
 for _family in ("mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"):
     SHAPES[_family] = {**SHAPES["mistral"], "intermediate_size": 64, "head_dim": 16}
+SHAPES["lfm2"] = {**SHAPES["mistral"], "block_multiple_of": 32}
+SHAPES["qwen3_5_text"] = SHAPES["qwen3_5_moe_text"] = SHAPES["mixtral"]
 SHAPES["deepseek_v3"] = {**SHAPES["mistral"], "intermediate_size": 64, "num_key_value_heads": 4}
 
 
@@ -70,6 +72,10 @@ def write_model(folder, family="llama", dtype=torch.float32, seed=0, **config):
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "layer_scalar")):
                 buffer += torch.randn_like(buffer) * 0.2
+        for name, parameter in model.named_parameters():
+            # As initialized, a linear attention head would forget a token by the next.
+            if name.endswith("A_log"):
+                parameter -= 5
     soften_scores(model)
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder)

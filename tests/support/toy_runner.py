@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenloom_common import executor_pb2
 from tokenloom_common.settings import ExecutorSettings
+from tokenloom_executor.cache.recurrent import RecurrentSpec
 from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
@@ -57,16 +58,31 @@ def pass_rows(plan):
 class ToyRunner(Runner):
     facts = ModelFacts()
 
-    def __init__(self, pages=64, rows=32, draws=16, overlaps=True, list_space=1 << 20, windows=(None,)):
+    def __init__(
+        self, pages=64, rows=32, draws=16, overlaps=True, list_space=1 << 20, windows=(None,), recurrent=None
+    ):
+        """`recurrent` is the number of states, and how many pages each is worth."""
         layout = toy_layout(windows)
         context = layout.longest_sequence(pages, 4 * pages * PAGE_SIZE)
-        self.limits = Limits(layout, pages, 0, context, VOCAB_SIZE, 1, rows, draws, list_space)
+        self.limits = Limits(
+            layout,
+            pages,
+            0,
+            context,
+            VOCAB_SIZE,
+            1,
+            rows,
+            draws,
+            list_space,
+            recurrent and RecurrentSpec(*recurrent),
+        )
         self.overlaps = overlaps
         # For each of submit, sample and collect: what its next calls raise, None for no error.
         self.faults = defaultdict(deque)
         self.plans = []
         self._steps = deque()
         self._cache, self._states, self._drawn = {}, {}, []
+        self._recurrent = {recurrent[0]: 0} if recurrent else {}
 
     def submit(self, plan):
         self._maybe_fail("submit")
@@ -103,6 +119,7 @@ class ToyRunner(Runner):
         for plan, _ in self._steps:
             for _, slot, _, pages in self._rows(plan):
                 self._cache[pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = "damaged", "damaged"
+            self._recurrent |= dict.fromkeys(plan.state_targets, "damaged")
         self._steps.clear()
         self._drawn = []
         if isinstance(error, SystemError):
@@ -129,23 +146,46 @@ class ToyRunner(Runner):
             for target, source in zip(edit.targets, edit.sources, strict=True):
                 for offset in range(PAGE_SIZE):
                     self._cache[target, offset] = self._cache.get((source, offset))
-        written, states = set(), defaultdict(set)
+        written, states, tokens = set(), defaultdict(set), {}
         for row, slot, spec, pages in self._rows(plan):
             seen = range(max(0, slot + 1 - getattr(spec, "window", slot + 1)), slot + 1)
             *earlier, own = [(pages[each // PAGE_SIZE], each % PAGE_SIZE) for each in seen]
             assert own not in written and max(block for block, _ in [*earlier, own]) < self.limits.blocks
             written.add(own)
-            token = self._drawn[plan.awaited[row]] if row in plan.awaited else plan.tokens[row]
+            token = tokens[row] = self._drawn[plan.awaited[row]] if row in plan.awaited else plan.tokens[row]
             stored = [self._cache.get(place) or (None, None) for place in earlier]
             state = stored[0][1] if seen[0] else 0
             for each, _ in stored:
                 state = mix(state, each)
             self._cache[own] = token, state
             states[row].add(mix(state, token))
+        if self.limits.recurrent:
+            self._check_recurrence(plan, tokens, states)
         for row, by_group in states.items():
             self._states[self.limits.first_row_state + row] = sum(by_group)
         for target, source in plan.saves.items():
             self._states[target] = self._states[source]
+
+    def _check_recurrence(self, plan, tokens, states):
+        """The recurrent state must come to the same hash as the pages."""
+        run_recurrence(plan, self._recurrent, self.limits, lambda row, state: mix(state, tokens[row]), states)
+
+
+def run_recurrence(plan, memory, limits, advance, expected):
+    assert len(plan.state_sources) == len(plan.state_targets) == len(plan.tokens)
+    first, read, written = 0, set(), set()
+    for count in plan.passes[:: 3 + limits.layout.groups]:
+        source, targets = plan.state_sources[first], plan.state_targets[first : first + count]
+        # Passes run side by side.
+        assert source not in written and not {*targets} & (read | written)
+        assert max(targets) < limits.recurrent.states
+        read.add(source)
+        written.update(targets)
+        state = memory[source]
+        for row, target in enumerate(targets, first):
+            state = memory[target] = advance(row, state)
+            assert {state} == expected[row]
+        first += count
 
 
 class Rig:
@@ -199,6 +239,7 @@ class Rig:
         assert not (self.scheduler.running or self.scheduler.waiting or self.scheduler.in_flight)
         assert not (self.link.work or self.cache.pending_keys)
         assert self.pool.available == self.pool.total
+        assert not self.cache.states or self.cache.states.available == self.cache.states.total
 
     def _receive(self, step):
         self.cached.update(zip(step.started_ids, step.cached_tokens, strict=True))

@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.pool import BlockPool
+from tokenloom_executor.cache.recurrent import RecurrentSpec, SequenceStates, StatePool
 from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec, pages_for
 from tokenloom_kernels.layout import PAGE_SIZE
 
@@ -22,10 +23,12 @@ class Admission(Enum):
 class CacheManager:
     """Its counts are in pages, each of which is a block in every group."""
 
-    def __init__(self, layout: CacheLayout, pages: int) -> None:
+    def __init__(self, layout: CacheLayout, pages: int, recurrent: RecurrentSpec | None = None) -> None:
         self.layout = layout
         self.total = pages
         self.pool = BlockPool(pages * layout.groups)
+        self.states = recurrent and StatePool(recurrent)
+        assert not (recurrent and any(isinstance(spec, WindowSpec) for spec in layout.specs))
         # A block of zeros that stands in for those given back. Kernels may read it, with a weight of zero.
         self.null_block = self.pool.total
         # Pages that preemption can't win back, because sessions and snapshots hold them.
@@ -52,6 +55,8 @@ class CacheManager:
     def clear(self) -> None:
         """Empties the prefix cache. Running sequences keep their blocks."""
         self.pool.forget_all()
+        if self.states:
+            self.states.forget_all()
 
 
 class BlockTables:
@@ -68,6 +73,7 @@ class SequenceCache(BlockTables):
     def __init__(self, manager: CacheManager, keys: PrefixKeys | None = None, priority: int = 0) -> None:
         self._manager, self._pool, self._specs = manager, manager.pool, manager.layout.specs
         self._keys, self._priority = keys, priority
+        self.states = SequenceStates(manager.states, keys) if manager.states and keys else None
         # The next key that it lacks, which another sequence may be about to publish.
         self._missing_key = b""
         self._reset()
@@ -91,8 +97,15 @@ class SequenceCache(BlockTables):
         if self._should_wait() or not self.could_fit(len(tokens)):
             return Admission.NOT_YET
         hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output)
+        checkpoint = None
+        if self.states:
+            hits, full_hit, checkpoint = self._cut_to_checkpoint(
+                self.states, tokens, prompt_length, hits, full_hit
+            )
         if self._should_wait():
             return Admission.NOT_YET
+        if self.states and not self.states.pool.admits(checkpoint):
+            return Admission.NEEDS_PAGES
         starts, total = [spec.first_page(len(hits)) for spec in self._specs], pages_for(len(tokens))
         reused = [[page[group] for page in hits[start:]] for group, start in enumerate(starts)]
         needed = sum(spec.most_pages(total - start) for spec, start in zip(self._specs, starts, strict=True))
@@ -117,6 +130,8 @@ class SequenceCache(BlockTables):
                 manager.publish(self._keys.end(tokens, prompt_length), full_hit)
         self._full_hit, self._missing_key = full_hit, b""
         self.written = prompt_length if full_hit else len(hits) * PAGE_SIZE
+        if self.states:
+            self.states.admit(tokens, prompt_length, self.written, checkpoint)
         # Windowed groups take their blocks chunk by chunk, as they give others back.
         for spec, table in zip(self._specs, self.by_group, strict=True):
             pages = pages_for(self.written) if isinstance(spec, WindowSpec) else total
@@ -171,9 +186,13 @@ class SequenceCache(BlockTables):
             if self.written < prompt_length <= end:
                 last_page = self._page(pages_for(prompt_length) - 1)
                 self._manager.publish(self._keys.end(tokens, prompt_length), last_page)
+                # Another sequence may come to compute them again, and they are then that one's.
+                self._pending_keys = []
             for page in range(done, end // PAGE_SIZE):
                 self._manager.publish(self._keys.page(tokens, page), self._page(page))
         self._full_hit, self.written = [], end
+        if self.states:
+            self.states.commit(tokens, end)
         if self._windowed:
             # An exact repeat holds the window of its prompt's last page, which can start one page earlier.
             self._slide_windows(max(0, done - 1))
@@ -183,6 +202,8 @@ class SequenceCache(BlockTables):
         keys = [self._keys.page(tokens, page) for page in range(self.written // PAGE_SIZE) if self._keys]
         given_back = [block for key in keys for block in self._manager.find(key) if block is not None]
         self._pool.forget([*given_back, *chain(*self.by_group)])
+        if self.states:
+            self.states.discard(keys)
 
     def free(self) -> None:
         """Published blocks stay cached. It can be admitted again."""
@@ -191,6 +212,8 @@ class SequenceCache(BlockTables):
         null = self._manager.null_block
         by_page = chain.from_iterable(zip_longest(*self.by_group, fillvalue=null))
         self._pool.release([*(block for block in by_page if block != null), *self._full_hit])
+        if self.states:
+            self.states.free()
         self._reset()
 
     def _kept_window(self, spec: AttentionSpec) -> range:
@@ -215,6 +238,26 @@ class SequenceCache(BlockTables):
         """Whether a job that is at least as urgent is about to compute the next page."""
         priority = self._manager.pending_keys.get(self._missing_key)
         return priority is not None and priority >= self._priority
+
+    def _cut_to_checkpoint(
+        self,
+        states: SequenceStates,
+        tokens: "array[int]",
+        prompt_length: int,
+        hits: list[list[int]],
+        full_hit: list[int],
+    ) -> tuple[list[list[int]], list[int], int | None]:
+        """Recurrent layers can only go on from a checkpoint. It waits for one that may soon be made."""
+        assert self._keys
+        if full_hit:
+            self._missing_key = self._keys.end(tokens, prompt_length)
+            if (checkpoint := states.pool.find(self._missing_key)) is not None:
+                self._missing_key = b""
+                return hits, full_hit, checkpoint
+        pages, checkpoint = states.last_checkpoint(tokens, len(hits))
+        if pages < len(hits) and not self._should_wait():
+            self._missing_key = self._keys.page(tokens, len(hits) - 1)
+        return hits[:pages], [], checkpoint
 
     def _look_up(
         self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, next_output: int

@@ -74,5 +74,9 @@ class BlockPool:
                 del self._cached[block]
                 self._free.append(block)
 
+    def forget_key(self, key: Hashable) -> None:
+        if (block := self.find(key)) is not None:
+            self.forget([block])
+
     def forget_all(self) -> None:
         self.forget(list(self._keys_by_block))

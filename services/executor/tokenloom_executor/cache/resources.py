@@ -6,12 +6,13 @@ A session's page keeps its block in every group, windowed or not, since its clie
 from collections.abc import Callable, Iterable, Sequence
 
 from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.inputs import PageInputs
 from tokenloom_executor.cache.manager import BlockTables, CacheManager
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
 class Resource:
-    __slots__ = ("_manager", "_pool", "blocks", "owners", "recallable", "users", "written")
+    __slots__ = ("_manager", "_pool", "blocks", "inputs", "owners", "recallable", "users", "written")
 
     def __init__(self, pool: "ResourcePool") -> None:
         self._pool = pool
@@ -19,6 +20,8 @@ class Resource:
         self.blocks = [manager.pool.take() for _ in range(manager.layout.groups)]
         # One bit for each slot that may be read. The others hold whatever the last holder left.
         self.written = 0
+        # On a recurrent model: what was run in each slot.
+        self.inputs = manager.states and PageInputs(manager.states)
         # How many handles and snapshots name it.
         self.owners = 0
         # How many commands in flight touch it, and how many would give it back to a handle by failing.
@@ -53,6 +56,8 @@ class Resource:
     def _release_if_unheld(self) -> None:
         if not (self.owners or self.users):
             self._manager.pool.release(self.blocks)
+            if self.inputs:
+                self.inputs.clear()
 
 
 class ResourcePool:

@@ -86,7 +86,7 @@ class CachedJob(Job[Progress]):
         admission = self.cache.admit(self.tokens, self.prompt_length, self.next_output, headroom)
         if admission is Admission.ADMITTED:
             self.computed = self.cache.written
-            self.rewind()
+            self._plan_from_computed()
             if self.cached_tokens is None:
                 self.cached_tokens = min(self.computed, self.prompt_length)
                 self.request.stats.queue_seconds.observe(time.monotonic() - self.request.arrived)
@@ -108,6 +108,8 @@ class CachedJob(Job[Progress]):
         if (end := min(end, outputs_start + room)) <= start:
             return None if first is None else (first, start)
         state = step.add_pass(self.tokens[start:end], start, cache, self.request.adapter_slot)
+        if cache.states:
+            step.add_recurrence(cache.states.advance(start, end, len(self.tokens)))
         if start < self.prompt_length <= end:
             step.save_state(cache.prompt_state(self.prompt_length), state + self.prompt_length - 1 - start)
         if end > outputs_start:
@@ -124,6 +126,13 @@ class CachedJob(Job[Progress]):
             self.take_outputs(output, first, count)
 
     def rewind(self) -> None:
+        if self.cache.states:
+            # The lost step was updating its state in place.
+            self.request.scheduler.requeue(self)
+        else:
+            self._plan_from_computed()
+
+    def _plan_from_computed(self) -> None:
         self.planned, self.repeating = self.computed, self.cache.repeat() is not None
 
     def evict(self) -> None:

@@ -99,6 +99,8 @@ class GenerationJob(CachedJob):
         draw = step.add_decode(token, self._draw, slot, cache, self.request.adapter_slot, spec, position)
         if draw is None:
             return None
+        if cache.states:
+            step.add_recurrence(cache.states.advance(slot, end, end))
         self._draw, self.planned = draw, end
         return draw, end
 
@@ -124,8 +126,12 @@ class GenerationJob(CachedJob):
 
     def retire(self, output: StepOutput, part: Progress) -> None:
         draw, end = part
-        # The cache needs to hear only of a prompt's end and of full pages.
-        if end % PAGE_SIZE and end == self.computed + 1 == len(self.tokens) > self.prompt_length:
+        # The cache needs to hear only of a prompt's end and of full pages, unless it has recurrent states.
+        if (
+            end % PAGE_SIZE
+            and end == self.computed + 1 == len(self.tokens) > self.prompt_length
+            and not self.cache.states
+        ):
             self.computed = self.next_output = end
             self.take_outputs(output, draw, 1)
         else:

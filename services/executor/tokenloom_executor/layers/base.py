@@ -60,3 +60,5 @@ class StepContext(NamedTuple):
     batch: Batch
     # By attention layer.
     caches: Mapping[Any, LayerCache]
+    # By recurrent layer: its part of every state.
+    states: Mapping[Any, Tensor] = {}

@@ -9,6 +9,7 @@ from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Rotary, Scope, StepContext, TokenEmbedding
 from tokenloom_executor.layers.attention import PagedAttention
 from tokenloom_executor.layers.linear import Linear, Site
+from tokenloom_executor.layers.recurrent import RecurrentLayer
 from tokenloom_executor.models.config import ModelConfig
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
 
@@ -45,6 +46,10 @@ class Model(ABC):
     @property
     def attention_layers(self) -> list[PagedAttention]:
         return [layer for layer in self.scope.layers if isinstance(layer, PagedAttention)]
+
+    @property
+    def recurrent_layers(self) -> list[RecurrentLayer]:
+        return [layer for layer in self.scope.layers if isinstance(layer, RecurrentLayer)]
 
     @property
     def rotaries(self) -> set[Rotary]:

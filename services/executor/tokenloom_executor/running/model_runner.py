@@ -13,6 +13,7 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import Int32s, Mirror, indices
 from tokenloom_executor.running.interface import ModelFacts, Runner
 from tokenloom_executor.running.kv_cache import KvCache
+from tokenloom_executor.running.recurrent_states import RecurrentStates
 from tokenloom_executor.running.side_work import SideWork
 from tokenloom_executor.running.staging import BatchStaging, DrawStaging
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
@@ -52,10 +53,11 @@ class ModelRunner(Runner):
 
         max_rows, max_draws = kernels.padded(limits.rows), kernels.padded(limits.draws)
         self._cache = KvCache(model, limits.blocks, limits.context_length)
+        self._recurrent = limits.recurrent and RecurrentStates(model, limits.recurrent.states, max_rows)
         self._states = self._new_states(limits.first_row_state + max_rows)
         self._drawn_states = self._new_states(max_draws)
         self._row_numbers = torch.arange(max(max_rows, max_draws), dtype=torch.int32, device=device)
-        self._batches = BatchStaging(max_rows, limits.layout.groups, limits.list_space, device)
+        self._batches = BatchStaging(max_rows, limits, device)
         self._draws = DrawStaging(max_draws, limits.list_space, device)
         self._results = Mirror(max_draws * _RESULT_INTS, device)
         self._result_rows = self._results.device.view(max_draws, _RESULT_INTS)
@@ -118,12 +120,17 @@ class ModelRunner(Runner):
         adapters = (self.adapters.table, self.adapters.memory) if self.adapters else None
         batches, last_position = self._batches.stage(plan, size, self._drawn_tokens, adapters)
         self._cache.reach(last_position)
+        if self._recurrent:
+            self._recurrent.stage(plan.state_sources, plan.state_targets, size)
 
         def work() -> None:
             inputs = self.model.embedding(batches[0].tokens)
             if plan.input_states:
                 self._copy_states(inputs, plan.input_states)
-            hidden, rows = self.model.forward(inputs, self._cache.context(batches)), self._row_numbers[:size]
+            context, rows = self._cache.context(batches), self._row_numbers[:size]
+            hidden = self.model.forward(
+                inputs, self._recurrent.added_to(context) if self._recurrent else context
+            )
             kernels.copy_rows(self._states[self.limits.first_row_state :], rows, hidden, rows)
 
         if plan.input_states or not self._recordable:

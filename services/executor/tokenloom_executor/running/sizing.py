@@ -8,6 +8,12 @@ from tokenloom_executor.cache.specs import pages_for
 from tokenloom_executor.models.memory import free_host_bytes
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
+from tokenloom_executor.running.recurrent_states import (
+    DRAFT_STATES,
+    choose_state_count,
+    recurrent_spec,
+    state_bytes,
+)
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
 
@@ -30,28 +36,40 @@ def choose_limits(settings: ExecutorSettings, model: Model, draft: Model | None 
     models = [each for each in (model, draft) if each]
     page_bytes = sum(map(_page_bytes, models))
     free = _free_device_bytes(model, rows) if device == "cuda" else free_host_bytes()
+    share = CUDA_SHARE if device == "cuda" else CPU_SHARE
+    # Recurrent states may take as much as pages do.
+    states = choose_state_count(settings, model, page_bytes, int(free * share / (1 + share)), free)
+    free -= states * state_bytes(model) + DRAFT_STATES * state_bytes(draft)
     # The rotary tables cover the longest context that a pool in this memory could hold.
     longest = model.cache_layout.longest_sequence(free // page_bytes, model.context_length)
     free -= longest * sum(4 * rotary.width for each in models for rotary in each.rotaries)
     most = min(max(0, free) // page_bytes, MAX_BLOCKS // max(each.cache_layout.groups for each in models))
-    share = CUDA_SHARE if device == "cuda" else CPU_SHARE
     pages = settings.kv_pages or max(1, min(int(free * share) // page_bytes, most))
     if pages > most:
         raise StartupError(
             f"{pages} KV pages need {pages * page_bytes >> 20} MiB, and at most {most} fit on this {device}: "
             "lower --kv-pages"
         )
-    return limits_for(model, pages, rows)
+    return limits_for(model, pages, rows, recurrent_states=states)
 
 
-def limits_for(model: Model, pages: int, rows: int, spare_states: int = SPARE_STATES) -> Limits:
+def limits_for(
+    model: Model,
+    pages: int,
+    rows: int,
+    spare_states: int = SPARE_STATES,
+    recurrent_states: int = DRAFT_STATES,
+) -> Limits:
     layout = model.cache_layout
     vocab_size, hidden_size = model.embedding.vocab_size, model.embedding.hidden_size
     length = layout.longest_sequence(pages, model.context_length)
     # Any one row must fit: its block tables, its history, a bias for every id, and its mask.
     one_row = 4 * (model.context_length + vocab_size) + 2 * layout.groups * pages_for(length)
     list_space = max(1 << 22, one_row, 4 * rows * layout.groups)
-    return Limits(layout, pages, spare_states, length, vocab_size, hidden_size, rows, MAX_DRAWS, list_space)
+    recurrent = recurrent_spec(model, recurrent_states, _page_bytes(model))
+    return Limits(
+        layout, pages, spare_states, length, vocab_size, hidden_size, rows, MAX_DRAWS, list_space, recurrent
+    )
 
 
 def _page_bytes(model: Model) -> int:
@@ -65,7 +83,7 @@ def _free_device_bytes(model: Model, rows: int) -> int:
     """What is left beside the largest step, measured by running one."""
     torch.cuda.empty_cache()
     try:
-        run_dummy_step(ModelRunner(model, limits_for(model, 1, rows)), rows)
+        run_dummy_step(ModelRunner(model, limits_for(model, 1, rows, recurrent_states=1)), rows)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"a step of {rows} tokens overfills the GPU: lower --max-batch-tokens") from error
     # The allocator still holds the step's peak, so this figure leaves it out.

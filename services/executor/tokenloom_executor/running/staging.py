@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_executor.running.buffers import Mirror
-from tokenloom_executor.scheduling.plan import Draws, Plan
+from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
 from tokenloom_kernels.interface import Adapters, Batch
 from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS, split_mix
 
@@ -59,10 +59,11 @@ _SHARED_FIELDS = len(_Fields._fields) - 2
 
 
 class BatchStaging:
-    def __init__(self, max_rows: int, groups: int, list_space: int, device: torch.device) -> None:
+    def __init__(self, max_rows: int, limits: Limits, device: torch.device) -> None:
+        groups, self._null_slot = limits.layout.groups, limits.blocks * PAGE_SIZE
         self._groups, self._field_count = groups, _SHARED_FIELDS + 2 * groups
         self._lists_start = self._field_count * _stride(max_rows)
-        self._mirror = Mirror(self._lists_start + list_space, device)
+        self._mirror = Mirror(self._lists_start + limits.list_space, device)
         self._row_numbers = np.arange(max_rows, dtype=np.int32)
         self._views = cache(self._make_views)
 
@@ -93,6 +94,8 @@ class BatchStaging:
             fields.page_starts[group, :rows] = starts
             fields.cache_slots[group, :rows] = lists[starts + pages] * PAGE_SIZE + offsets
         fields.cache_slots[:, rows:] = PADDING_SLOT
+        if plan.replayed:
+            fields.cache_slots[:, plan.replayed] = self._null_slot
         if plan.positions:
             fields.positions[list(plan.positions)] = list(plan.positions.values())
         if plan.masks:

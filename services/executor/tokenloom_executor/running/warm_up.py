@@ -2,19 +2,22 @@
 
 from tokenloom.v1 import common_pb2
 from tokenloom_executor.cache.manager import BlockTables
+from tokenloom_executor.cache.recurrent import Recurrence
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record
 from tokenloom_executor.scheduling.step import Step
 
 
 def run_dummy_step(runner: ModelRunner, rows: int) -> None:
-    """Writes to block 0, so nobody may hold it."""
+    """Writes to block 0 and recurrent state 0, so nobody may hold them."""
     limits = runner.limits
     step = Step(limits, rows)
     spec = DrawSpec(draw_record(common_pb2.Sampling(), 0, limits.vocab_size, None))
     tables = BlockTables([[0]] * limits.layout.groups)
     for _ in range(rows):
         state = step.add_pass([0], 0, tables, 0)
+        if limits.recurrent:
+            step.add_recurrence(Recurrence(limits.recurrent.states, [0]))
         if step.draws_left:
             step.add_draw(state, spec, 0)
     step.save_state(0, state)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy.typing as npt
 
+from tokenloom_executor.cache.recurrent import RecurrentSpec
 from tokenloom_executor.cache.specs import CacheLayout
 
 
@@ -25,6 +26,8 @@ class Limits:
     rows: int
     draws: int
     list_space: int
+    # If the model has recurrent layers.
+    recurrent: RecurrentSpec | None = None
 
     @property
     def blocks(self) -> int:
@@ -106,6 +109,11 @@ class Plan:
     positions: dict[int, int] = field(default_factory=dict)
     masks: dict[int, tuple[int, int]] = field(default_factory=dict)
     input_states: dict[int, int] = field(default_factory=dict)
+    # On a recurrent model, for each row: the recurrent state that its pass starts from, and the one that it
+    # goes to. Rows that are `replayed` only rebuild such a state, and leave their slots' KV as it is.
+    state_sources: list[int] = field(default_factory=list)
+    state_targets: list[int] = field(default_factory=list)
+    replayed: list[int] = field(default_factory=list)
 
     # States to keep beyond the step: sources by target.
     saves: dict[int, int] = field(default_factory=dict)

@@ -29,7 +29,7 @@ class ScheduledStep(Step):
 class Scheduler:
     def __init__(self, limits: Limits, policy: str = "balanced") -> None:
         self.limits = limits
-        self.cache = CacheManager(limits.layout, limits.pages)
+        self.cache = CacheManager(limits.layout, limits.pages, limits.recurrent)
         # Rows in a step. It is below the limit for a while after a step was too large.
         self.budget = limits.rows
         self.preemptions = 0

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from tokenloom_executor.cache.manager import BlockTables
+from tokenloom_executor.cache.recurrent import Recurrence
 from tokenloom_executor.scheduling.plan import CopyBlocks, Distributions, Draws, Edit, Limits, Plan, Read
 from tokenloom_executor.scheduling.sampling import FIELD_OFFSETS, DrawSpec
 from tokenloom_kernels.layout import SAMPLE_SETTINGS
@@ -69,6 +70,14 @@ class Step:
         self._space -= tables.size
         return state
 
+    def add_recurrence(self, recurrence: Recurrence) -> None:
+        """On a recurrent model, it must follow each pass."""
+        self.plan.state_sources += [recurrence.source] * len(recurrence.targets)
+        self.plan.state_targets += recurrence.targets
+
+    def writes(self, recurrent_state: int) -> bool:
+        return recurrent_state in self.plan.state_targets
+
     def add_draw(self, state: int, spec: DrawSpec, position: int, history: int = 0) -> int:
         """Returns the draw's index. Keeps space for the `history` and the mask that may be set later."""
         draws, index = self.draws, len(self.draws.states)
@@ -116,7 +125,7 @@ class Step:
         self._space -= tables.size
         return index
 
-    # These four change the row that yields `state`.
+    # These five change the row that yields `state`.
 
     def await_token(self, state: int, draw: int) -> None:
         """Its token is the one that the step before is about to draw."""
@@ -125,6 +134,10 @@ class Step:
     def set_input(self, state: int, source: int) -> None:
         """Its input is a saved hidden state, in place of its token's embedding."""
         self.plan.input_states[state - self._first_row_state] = source
+
+    def set_replayed(self, state: int) -> None:
+        """Its slot already has its keys and values."""
+        self.plan.replayed.append(state - self._first_row_state)
 
     def set_position(self, state: int, position: int) -> None:
         self.plan.positions[state - self._first_row_state] = position

@@ -55,8 +55,10 @@ class Command:
         self.lease = self.job = None
 
 
-def internal_error(error: Exception) -> RequestError:
+def as_failure(error: Exception) -> RequestError:
     """An exception that left the engine's thread would end every request, and not only this one."""
+    if isinstance(error, RequestError):
+        return error
     log.error("a session's request failed", exc_info=error)
     return RequestError("MODEL_FAILED", f"the executor failed on this request with {type(error).__name__}")
 
@@ -109,7 +111,7 @@ class CommandJob(Job[OnRetire]):
             on_retire = self.add_work(step)
         except Exception as error:
             # The step may hold part of it by now, so its resources must be held until that retires.
-            failure, self.final_step = internal_error(error), step
+            failure, self.final_step = as_failure(error), step
             on_retire = lambda _: self.fail(failure)  # noqa: E731
         if on_retire is not None:
             self.ran = True
@@ -121,7 +123,7 @@ class CommandJob(Job[OnRetire]):
         try:
             part(output)
         except Exception as error:
-            self.fail(error if isinstance(error, RequestError) else internal_error(error))
+            self.fail(as_failure(error))
         if not (self.done or self._steps_in_flight or self.final_step is None):
             self.scheduler.remove(self)
             self.command.queue.answer_finished()

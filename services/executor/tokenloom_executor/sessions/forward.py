@@ -7,13 +7,14 @@ from tokenloom.v1 import session_pb2
 from tokenloom_common.failures import bad_field
 from tokenloom_common.field_checks import check_adapter
 from tokenloom_executor.cache.manager import Admission, BlockTables, SequenceCache
-from tokenloom_executor.cache.resources import block_tables
+from tokenloom_executor.cache.resources import Resource, block_tables
 from tokenloom_executor.cache.specs import pages_for
 from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.command import Command, CommandJob, OnRetire
 from tokenloom_executor.sessions.outputs import Distribution, Output, Sample, Samples, StoredState, top_k_of
 from tokenloom_executor.sessions.passes import PassRows, claim_pages, read_rows
+from tokenloom_executor.sessions.recurrence import PassStates
 from tokenloom_executor.sessions.transaction import bounded
 from tokenloom_executor.sessions.transfers import overwrite_embeddings
 
@@ -36,11 +37,13 @@ def forward(command: Command) -> None:
         adapter = command.lease.slot()
     rows = read_rows(command, request, session.shared.scheduler.limits)
     tables, cache, count = None, session.shared.scheduler.cache, pages_for(len(rows.tokens))
+    pages: list[Resource] = []
     if handles := request.kv_pages[:]:
-        tables = block_tables(claim_pages(command, handles, rows.first_slot, request.last_page_len))
+        tables = block_tables(pages := claim_pages(command, handles, rows.first_slot, request.last_page_len))
     elif count > cache.total - cache.pinned:
         raise session.pages.pool.shortage(count, f"sessions and snapshots leave {cache.total - cache.pinned}")
-    _PassJob(command, rows, tables, adapter).start(admitted=tables is not None)
+    states = cache.states and PassStates(cache.states, command, rows, pages)
+    _PassJob(command, rows, tables, adapter, states).start(admitted=tables is not None)
 
 
 def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int) -> list[Output]:
@@ -84,10 +87,18 @@ def _read_outputs(command: Command, request: session_pb2.ForwardPass, rows: int)
 class _PassJob(CommandJob):
     """A pass that names no pages waits in line for scratch pages, as any request does."""
 
-    def __init__(self, command: Command, rows: PassRows, tables: BlockTables | None, adapter: int) -> None:
+    def __init__(
+        self,
+        command: Command,
+        rows: PassRows,
+        tables: BlockTables | None,
+        adapter: int,
+        states: PassStates | None,
+    ) -> None:
         outputs = _read_outputs(command, command.message.forward, len(rows.tokens))
         super().__init__(command)
         self._rows, self._outputs, self._adapter = rows, outputs, adapter
+        self._states = states
         self._scratch = SequenceCache(self.scheduler.cache)
         self._tables = tables or self._scratch
         # The next row and the next output: to plan, and to retire.
@@ -100,6 +111,8 @@ class _PassJob(CommandJob):
     @property
     def prefilling(self) -> bool:
         row, output = self._planned
+        if self._states and self._states.behind > SMALL_ROWS and not self.final_step:
+            return True
         return max(len(self._rows.tokens) - row, len(self._outputs) - output) > max(1, self._small_rows)
 
     @property
@@ -117,8 +130,8 @@ class _PassJob(CommandJob):
 
     def add_work(self, step: Step) -> OnRetire | None:
         start, first = self._planned
-        rows, draws = self.scheduler.room_for(self, step)
-        rows = min(rows, len(self._rows.tokens) - start)
+        room, draws = self.scheduler.room_for(self, step)
+        rows = min(room, len(self._rows.tokens) - start)
         end = start + step.fitting_rows(self._tables, self._rows.masks[start : start + rows], rows)
         due = takewhile(lambda output: output.row < end, islice(self._outputs, first, None))
         last = first + step.fitting_draws((output.spec for output in due), draws)
@@ -129,9 +142,17 @@ class _PassJob(CommandJob):
             end = resume + bool(outputs and outputs[-1].row == resume)
         if end == start:
             return None
-        if self._planned == (0, 0):
-            self.add_copies(step)
+        states, slot = self._states, self._rows.first_slot + start
+        source = states.source(step, slot) if states else None
+        if states and source is None:
+            return None
+        if states and source and source.length < slot:
+            if replayed := states.replay(step, source, min(slot, source.length + room), self._tables):
+                self._add_copies_first(step)
+            return replayed
+        self._add_copies_first(step)
         state = self._add_rows(step, start, end)
+        settle = states.run(step, source, slot + end - start) if states and source else None
         for output in outputs:
             output.add(step, state + output.row - start)
         self._planned = reached = resume, last
@@ -141,6 +162,8 @@ class _PassJob(CommandJob):
         def receive(step_output: StepOutput) -> None:
             for output in outputs:
                 output.take(step_output)
+            if settle:
+                settle(step_output)
             self._retired = reached
 
         return receive
@@ -148,11 +171,19 @@ class _PassJob(CommandJob):
     def rewind(self) -> None:
         super().rewind()
         self._planned = self._retired
+        if self._states:
+            self._states.rewind()
 
     def close(self) -> None:
         self.command.session.shared.small_rows -= self._small_rows
         self._scratch.free()
+        if self._states:
+            self._states.close()
         super().close()
+
+    def _add_copies_first(self, step: Step) -> None:
+        if self._planned == (0, 0):
+            self.add_copies(step)
 
     def _add_rows(self, step: Step, start: int, end: int) -> int:
         rows = self._rows

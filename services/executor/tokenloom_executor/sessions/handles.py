@@ -45,6 +45,7 @@ def fork(command: Command) -> None:
             "fork.handles", f"must have {len(resources)} entries like its source, not {len(request.handles)}"
         )
     _share(command, table, request.handles, resources, "fork.handles")
+    _keep_checkpoints(resources)
 
 
 def export_snapshot(command: Command) -> None:
@@ -52,6 +53,7 @@ def export_snapshot(command: Command) -> None:
     _, resources = _find(command, request.resources, "export_snapshot.resources")
     require_distinct(request.resources.handles, "export_snapshot.resources.handles")
     snapshot = session.shared.snapshots.add(session.tenant, request, resources)
+    _keep_checkpoints(resources)
     command.response.snapshot.CopyFrom(snapshot.description)
 
 
@@ -69,6 +71,13 @@ def drop_snapshot(command: Command) -> None:
     session, name = command.session, command.message.drop_snapshot.name
     session.shared.snapshots.find(session.tenant, name, "drop_snapshot.name")
     session.shared.snapshots.drop(session.tenant, name)
+
+
+def _keep_checkpoints(resources: list[Resource]) -> None:
+    """Others will go on from the end of these pages, so this side mustn't drop the states there."""
+    for resource in resources[-2:]:
+        if resource.inputs:
+            resource.inputs.keep()
 
 
 def _find(command: Command, named: session_pb2.Resources, field: str) -> tuple[HandleTable, list[Resource]]:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from tokenloom_common.failures import RequestError
 from tokenloom_executor.sessions import forward, handles, transfers
-from tokenloom_executor.sessions.command import Command, CommandJob, internal_error
+from tokenloom_executor.sessions.command import Command, CommandJob, as_failure
 from tokenloom_executor.sessions.outputs import Samples
 from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.transaction import Locked, NotYet
@@ -64,7 +64,7 @@ class CommandQueue:
             if self.started or isinstance(error, NotYet):
                 return False
             self.waiting.popleft().release()
-            self._refuse(command, error if isinstance(error, RequestError) else internal_error(error))
+            self._refuse(command, as_failure(error))
             return True
         self.started.append(self.waiting.popleft())
         if command.job is not None:

@@ -113,6 +113,8 @@ class Transaction:
             self.bind(table, handle, resource)
             if kept:
                 self.copies += resource.copies_from(old)
+                if resource.inputs and old.inputs:
+                    resource.inputs.copy(old.inputs, kept)
         elif old.recallable and any(moved is old for _, _, moved in self._moves):
             # Two of its own handles shared the resource, so there is nobody to wait for.
             raise pool.shortage(1, "other requests leave none free")
@@ -175,6 +177,13 @@ def require_distinct(handles: Sequence[int], name: str) -> None:
 
 def unwritten(name: str, what: str) -> RequestError:
     return RequestError("UNWRITTEN", f"{name} reads {what}, which hasn't been written", field=name)
+
+
+def unsupported(name: str, deed: str) -> RequestError:
+    message = (
+        f"{name} {deed}, but this model has recurrent layers, whose state sums up all rows in their order"
+    )
+    return RequestError("UNSUPPORTED", message, field=name)
 
 
 def _rebind(table: HandleTable, handle: int, resource: Resource | None) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 
 from tokenloom.v1 import session_pb2
 from tokenloom_common.failures import RequestError, bad_field
-from tokenloom_executor.cache.resources import pool_slots
+from tokenloom_executor.cache.resources import Resource, pool_slots
 from tokenloom_executor.scheduling.plan import CopySlots, Edit, ReadStates, StepOutput, WriteStates
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.command import Command, CommandJob, OnRetire
-from tokenloom_executor.sessions.transaction import bounded, require_distinct, unwritten
+from tokenloom_executor.sessions.transaction import bounded, require_distinct, unsupported, unwritten
 from tokenloom_kernels.layout import PAGE_SIZE
 
 # The response must fit in the 4 MiB that gRPC's clients take by default.
@@ -27,6 +27,10 @@ def copy_slots(command: Command) -> None:
     for page, offset in slots:
         if not sources[page].written >> offset & 1:
             raise unwritten("copy_slots.source_slots", f"slot {page * PAGE_SIZE + offset}")
+
+    if command.session.shared.scheduler.cache.states:
+        _require_no_move(command, request, sources)
+        return
 
     places = [divmod(request.target_start + index, PAGE_SIZE) for index in range(len(slots))]
     filled: dict[int, int] = defaultdict(int)
@@ -101,6 +105,14 @@ def _check_copy(command: Command, request: session_pb2.CopySlots) -> None:
         raise bad_field("copy_slots.position_shift", "must be 0, since the model's positions aren't rotary")
     if abs(shift) >= length:
         raise bad_field("copy_slots.position_shift", f"must be within the context of {length}, not {shift}")
+
+
+def _require_no_move(command: Command, request: session_pb2.CopySlots, sources: list[Resource]) -> None:
+    targets = command.changes.find(command.session.pages, request.target_pages, "copy_slots.target_pages")
+    for target, source in enumerate(request.source_slots, request.target_start):
+        same_page = targets[target // PAGE_SIZE] is sources[source // PAGE_SIZE]
+        if request.position_shift or not same_page or (target - source) % PAGE_SIZE:
+            raise unsupported("copy_slots", "moves slots")
 
 
 class _EditJob(CommandJob):

@@ -45,7 +45,7 @@ class ModelDrafter(Drafter):
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        self._cache = CacheManager(runner.limits.layout, runner.limits.pages)
+        self._cache = CacheManager(runner.limits.layout, runner.limits.pages, runner.limits.recurrent)
 
     def may_draft(self, job: SpeculativeJob) -> bool:
         limits = self._runner.limits
@@ -54,6 +54,8 @@ class ModelDrafter(Drafter):
     def draft(self, counts: dict[SpeculativeJob, int]) -> None:
         for job in counts:
             job.drafts, job.draft_slots = [], min(job.draft_slots, job.computed)
+            if job.draft_cache and job.draft_cache.states and not job.draft_cache.states.has(job.draft_slots):
+                job.drop_drafts()
         try:
             jobs = list(counts)
             while jobs:
@@ -89,11 +91,15 @@ class ModelDrafter(Drafter):
                 # Its blocks let another job go on.
                 job.drop_drafts()
                 job.record_acceptance(accepted=0)
+            if cache.states and end > known:
+                end = min(end, max(start, known) + cache.states.pool.spare)
             if end == start or step.room_for_draws(cache, spec) < 1:
                 continue
             # A prompt may hold spare ids of the main model that this one lacks.
             tokens = [token % limits.vocab_size for token in rows[: end - start]]
             state = step.add_pass(tokens, start, cache, 0)
+            if cache.states:
+                step.add_recurrence(cache.states.advance(start, end, known))
             job.draft_slots = end
             if end == known + len(job.drafts):
                 step.add_draw(state + end - start - 1, spec, end - job.prompt_length)

@@ -52,11 +52,15 @@ class SpeculativeJob(GenerationJob):
         drafts, self.drafts = self.drafts, []
         if drafts:
             del drafts[max(0, min(step.rows_left, self.output_room(step, len(drafts))) - 1) :]
+        if states := self.cache.states:
+            del drafts[states.pool.spare :]
         if not drafts:
             self.draft_slots = min(self.draft_slots, len(self.tokens))
             return super().plan(step)
         slot, rows = self.planned, [self.tokens[-1], *drafts]
         state = step.add_pass(rows, slot, self.cache, self.request.adapter_slot)
+        if states:
+            step.add_recurrence(states.advance(slot, slot + len(rows), slot + 1))
         draws = [self.add_outputs(step, state + row, slot + row, 1) for row in range(len(rows))]
         self._verifying, self.planned = drafts, slot + len(rows)
         return draws[0], self.planned
@@ -96,6 +100,9 @@ class SpeculativeJob(GenerationJob):
                 break
             accepted += 1
         self.planned, self.draft_slots = self.computed, min(self.draft_slots, self.computed)
+        for cache in (self.cache, self.draft_cache):
+            if cache and cache.states:
+                cache.states.drop_after(self.computed)
         self.request.stats.accepted_tokens += accepted
         self.record_acceptance(accepted)
 

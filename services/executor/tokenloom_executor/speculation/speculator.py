@@ -15,6 +15,9 @@ class Speculator:
         self._scheduler = scheduler
         self._drafter = ModelDrafter(runner.draft, scheduler) if runner.draft else NgramDrafter()
         self._cheap_rows = CHEAP_ROWS_ON_CUDA if runner.overlaps else CHEAP_ROWS_ON_CPU
+        if recurrent := runner.limits.recurrent:
+            # Each drafted row takes a recurrent state, and must not crowd out the checkpoints.
+            self._cheap_rows = min(self._cheap_rows, recurrent.states // 2)
 
     def __call__(self) -> bool:
         """Drafts for the next step. False if that step should wait for the one in flight."""

@@ -1,0 +1,99 @@
+"""Qwen3.5 for text, dense or with experts: Gated DeltaNet in most layers, and gated attention in the rest."""
+
+from functools import partial
+from typing import Literal
+
+from torch import Tensor
+
+from tokenloom_executor.layers import Attention, Mlp, RmsNorm, Rotary, Scope, StepContext, TokenEmbedding
+from tokenloom_executor.layers.moe import Moe, Shared
+from tokenloom_executor.layers.recurrent import GatedDeltaNet
+from tokenloom_executor.models.hybrid_config import HybridConfig, Taps
+from tokenloom_executor.models.model import Model
+from tokenloom_executor.models.moe_config import Choices, ExpertCount, MoeConfig
+from tokenloom_executor.weights.config import ConfigError, Count, Length, Positive
+from tokenloom_kernels.recurrence import DeltaHeads
+
+
+class Qwen35Config(HybridConfig):
+    max_position_embeddings: Length = 32_768
+    num_key_value_heads: Count | None = 4
+    head_dim: Count | None = 256
+    partial_rotary_factor: Positive | None = 0.25
+    # The convolutions use it too.
+    hidden_act: Literal["silu", "swish"] = "silu"
+    attn_output_gate: Literal[True] = True
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Taps = 4
+    linear_num_key_heads: Count = 16
+    linear_key_head_dim: Count = 128
+    linear_num_value_heads: Count = 32
+    linear_value_head_dim: Count = 128
+
+    def attends_by_default(self, layer: int) -> bool:
+        return (layer + 1) % self.full_attention_interval == 0
+
+    def delta_heads(self) -> DeltaHeads:
+        keys, values = self.linear_num_key_heads, self.linear_num_value_heads
+        if values % keys:
+            raise ConfigError(f"linear_num_key_heads is {keys}, which doesn't divide {values} value heads")
+        return DeltaHeads(keys, self.linear_key_head_dim, values, self.linear_value_head_dim)
+
+    def feed_forward(self, scope: Scope) -> Mlp | Moe:
+        return Mlp(scope, self.hidden_size, self.intermediate_size, self.hidden_act)
+
+
+class Qwen35MoeConfig(Qwen35Config, MoeConfig):
+    unsupported = ("mlp_only_layers",)
+    num_key_value_heads: Count | None = 2
+    # No layer is dense.
+    intermediate_size: Count = 1
+    moe_intermediate_size: Count = 512
+    shared_expert_intermediate_size: Count = 512
+    num_experts: ExpertCount = 256
+    num_experts_per_tok: Choices = 8
+
+    def feed_forward(self, scope: Scope) -> Mlp | Moe:
+        shared = Shared("shared_expert", self.shared_expert_intermediate_size, gate="shared_expert_gate")
+        rule = self.routing(normalize=True)
+        return Moe(scope, self.hidden_size, self.moe_intermediate_size, self.hidden_act, rule, shared=shared)
+
+
+class Qwen35(Model):
+    config_class = Qwen35Config
+    unused_tensors = r"^visual\."
+    multimodal = True
+
+    def __init__(self, scope: Scope, config: Qwen35Config) -> None:
+        super().__init__(scope, config)
+        hidden, epsilon = config.hidden_size, config.rms_norm_eps
+        # A text's three rotary coordinates are all its position, so the sections make no difference.
+        rotary = Rotary(config.rope(), config.head_size)
+        norm = partial(RmsNorm, size=hidden, epsilon=epsilon, offset=1.0)
+        attention = partial(Attention, bias=config.attention_bias, head_norm=norm, gated=True)
+        delta_net = partial(GatedDeltaNet, taps=config.linear_conv_kernel_dim, epsilon=epsilon)
+        self.embedding = TokenEmbedding(scope / "embed_tokens", config.vocab_size, hidden, config.tied)
+        self.blocks = [
+            (
+                norm(at / "input_layernorm"),
+                attention(at / "self_attn", hidden, config.heads(index), rotary)
+                if config.attends(index)
+                else delta_net(at / "linear_attn", hidden, config.delta_heads()),
+                norm(at / "post_attention_layernorm"),
+                config.feed_forward(at / "mlp"),
+            )
+            for index, at in scope.numbered("layers", config.num_hidden_layers)
+        ]
+        self.norm = norm(scope / "norm")
+
+    def forward(self, residual: Tensor, step: StepContext) -> Tensor:
+        update = None
+        for mixer_norm, mixer, mlp_norm, mlp in self.blocks:
+            update = mixer(mixer_norm(residual, update), step)
+            update = mlp(mlp_norm(residual, update), step)
+        return self.norm(residual, update)
+
+
+class Qwen35Moe(Qwen35):
+    config_class = Qwen35MoeConfig
