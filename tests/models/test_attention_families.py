@@ -3,12 +3,15 @@
 import pytest
 import torch
 from gguf import GGMLQuantizationType as GgmlType
+from safetensors.torch import load_file
+from torch.nn import functional
 from transformers import AutoConfig, Gemma4ForConditionalGeneration
 
 from tests.support.cpu_kernels import cpu
 from tests.support.direct_model import TOLERANCE, DirectModel, expected_logprobs, gap
 from tests.support.families import FEATURES, edited, rope, write_family
 from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
+from tests.support.quantized_checkpoints import fp8_blocks
 from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
 from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, LatentSpec, WindowSpec
@@ -98,6 +101,20 @@ def test_latent_attention_takes_quantized_weights(tmp_path):
         < gap(from_gguf.logprobs(), exact)
         < 3 * gap(DirectModel(twin, quantize="q8_0").logprobs(), exact)
     )
+
+
+def test_deepseek_loads_as_published_in_fp8_with_part_filled_blocks(tmp_path):
+    sizes = ("hidden_size", "intermediate_size", "moe_intermediate_size", "q_lora_rank", "kv_lora_rank")
+    source = write_family(tmp_path / "source", "deepseek_v3", **dict.fromkeys(sizes, 128), v_head_dim=32)
+    (settings, write), stored, floats = fp8_blocks(128, 128), {}, {}
+    for name, matrix in load_file(source / "model.safetensors").items():
+        if "_proj" in name and matrix.ndim == 2:
+            pieces, rounded = write(functional.pad(matrix, (0, 0, 0, -len(matrix) % 128)))
+            stored |= {name: pieces["weight"][: len(matrix)], f"{name}_scale_inv": pieces["weight_scale_inv"]}
+            floats[name] = rounded[: len(matrix)]
+    published = edited(source, tmp_path / "fp8", tensors=lambda w: w | stored, quantization_config=settings)
+    twin = edited(source, tmp_path / "twin", tensors=lambda w: w | floats)
+    assert gap(DirectModel(published).logprobs(), expected_logprobs(load_reference(twin))) < EXACT
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tokenloom_executor.layers.rotary import Rotary
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_executor.weights.quantization import to_floats
-from tokenloom_kernels.interface import Heads
+from tokenloom_kernels.interface import Heads, Weight
 
 # The norms inside the layer have this, whatever the config says of the others.
 _EPSILON = 1e-6
@@ -92,37 +92,34 @@ class _Expansion(Linear):
 
     def __init__(self, scope: Scope, shape: LatentShape) -> None:
         self._shape, self._width = shape, shape.plain_size + shape.value_size
-        matrices = {"kv_b_proj": [shape.heads * self._width]}
-        super().__init__(scope, matrices, shape.rank, False, False, replicated=matrices)
+        super().__init__(scope, {"kv_b_proj": [shape.heads * self._width]}, shape.rank, False, False)
         (self._site,) = self.sites.values()
+        count = shape.heads // scope.shard.ranks
+        self._held = range(scope.shard.rank * count, (scope.shard.rank + 1) * count)
 
     def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
         """llama.cpp's converter has already split it."""
         heads, _, rank, plain_size, value_size = self._shape
-        keys = TensorSpec(f"{self.name}.k_b_proj.weight", (heads, rank, plain_size))
-        values = TensorSpec(f"{self.name}.v_b_proj.weight", (heads, value_size, rank))
+        keys = TensorSpec(f"{self.name}.k_b_proj.weight", (heads, rank, plain_size), held=self._held)
+        values = TensorSpec(f"{self.name}.v_b_proj.weight", (heads, value_size, rank), held=self._held)
         return [keys, values] if checkpoint.has(keys.name) else self.specs
 
     def load(self, loader: WeightLoader) -> None:
-        parts = [self._own_heads(loader, spec) for spec in self.tensors(loader.checkpoint)]
+        stored = (to_floats(loader.matrix(spec, None)) for spec in self.tensors(loader.checkpoint))
+        parts = [torch.unflatten(matrix, 0, (len(self._held), -1)) for matrix in stored]
         if len(parts) == 1:
             parts = [parts[0][:, : self._shape.plain_size].mT, parts[0][:, self._shape.plain_size :]]
         self._keys, self._values = map(self.kernels.pack_heads, parts)
 
     def absorb(self, queries: Tensor, step: StepContext) -> Tensor:
         """What to multiply a latent by, for the product of `queries` with the keys that it stands for."""
-        return self._adapted(self.kernels.multiply_heads(queries, self._keys), queries, step, transposed=True)
+        return self._multiply(queries, self._keys, step, transposed=True)
 
     def expand(self, latents: Tensor, step: StepContext) -> Tensor:
-        return self._adapted(
-            self.kernels.multiply_heads(latents, self._values), latents, step, transposed=False
-        )
+        return self._multiply(latents, self._values, step, transposed=False)
 
-    def _adapted(self, y: Tensor, x: Tensor, step: StepContext, transposed: bool) -> Tensor:
+    def _multiply(self, x: Tensor, weight: Weight, step: StepContext, transposed: bool) -> Tensor:
+        y = self.kernels.multiply_heads(x, weight)
         if (adapters := step.batch.adapters) is not None:
             self.kernels.add_head_adapters(y, x, adapters, self._site.number, self._width, transposed)
         return y
-
-    def _own_heads(self, loader: WeightLoader, spec: TensorSpec) -> Tensor:
-        floats = to_floats(loader.matrix(spec, None))
-        return floats.reshape(self._shape.heads, -1, spec.shape[-1]).chunk(self.shard.ranks)[self.shard.rank]
