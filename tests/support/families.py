@@ -136,7 +136,7 @@ DELTA_NET = {
     "head_dim": 32,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 8,
-    "linear_key_head_dim": 16,
+    "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
     "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
 }

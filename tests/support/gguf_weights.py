@@ -2,13 +2,14 @@
 
 import json
 import math
+import re
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 
-from tests.support import gguf_attention
+from tests.support import gguf_attention, gguf_hybrids
 from tests.support.gguf_experts import add_expert_settings, converted_tensors
 from tests.support.tiny_models import SPECIAL_TOKENS, load_reference
 
@@ -23,45 +24,52 @@ EXPRESSIBLE = {
         "norm_topk_prob": True,
     },
     "deepseek_v3": {"attention_bias": False},
+    "qwen3_5_text": {"attention_bias": False},
+    "lfm2": {"conv_bias": False},
     "gpt_oss": {"swiglu_limit": 7.0},
 }
 GGUF_FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma3_text", "gpt2"]
 GGUF_FAMILIES += ["mixtral", "qwen3_moe", "granitemoe", "glm4_moe", "gpt_oss"]
 GGUF_FAMILIES += ["granite", "smollm3", "deepseek_v3", "gemma4_text"]
+GGUF_FAMILIES += gguf_hybrids.SETTINGS
 ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "mixtral": "llama", "gpt_oss": "gpt-oss"}
-ARCHITECTURES |= {"deepseek_v3": "deepseek2", "gemma4_text": "gemma4"}
+ARCHITECTURES |= {"deepseek_v3": "deepseek2", "gemma4_text": "gemma4", **gguf_hybrids.ARCHITECTURES}
 # Written out, so that the product's own lookup of names is put to the test.
-NAMES = gguf_attention.NAMES | {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "model.layers": "blk",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.qkv_proj": "attn_qkv",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.gate_up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-    "transformer.wte": "token_embd",
-    "transformer.wpe": "position_embd",
-    "transformer.ln_f": "output_norm",
-    "transformer.h": "blk",
-    "ln_1": "attn_norm",
-    "attn.c_attn": "attn_qkv",
-    "attn.c_proj": "attn_output",
-    "ln_2": "ffn_norm",
-    "mlp.c_fc": "ffn_up",
-    "mlp.c_proj": "ffn_down",
-}
+NAMES = (
+    gguf_attention.NAMES
+    | gguf_hybrids.NAMES
+    | {
+        "model.embed_tokens": "token_embd",
+        "model.norm": "output_norm",
+        "lm_head": "output",
+        "model.layers": "blk",
+        "input_layernorm": "attn_norm",
+        "self_attn.q_proj": "attn_q",
+        "self_attn.k_proj": "attn_k",
+        "self_attn.v_proj": "attn_v",
+        "self_attn.qkv_proj": "attn_qkv",
+        "self_attn.o_proj": "attn_output",
+        "self_attn.q_norm": "attn_q_norm",
+        "self_attn.k_norm": "attn_k_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+        "mlp.gate_proj": "ffn_gate",
+        "mlp.up_proj": "ffn_up",
+        "mlp.gate_up_proj": "ffn_up",
+        "mlp.down_proj": "ffn_down",
+        "transformer.wte": "token_embd",
+        "transformer.wpe": "position_embd",
+        "transformer.ln_f": "output_norm",
+        "transformer.h": "blk",
+        "ln_1": "attn_norm",
+        "attn.c_attn": "attn_qkv",
+        "attn.c_proj": "attn_output",
+        "ln_2": "ffn_norm",
+        "mlp.c_fc": "ffn_up",
+        "mlp.c_proj": "ffn_down",
+    }
+)
 
 
 def write_gguf(folder, path, encode=None, metadata=None):
@@ -75,10 +83,10 @@ def write_gguf(folder, path, encode=None, metadata=None):
     add_tokenizer(out, folder)
     for key, value in (metadata or {}).items():
         out.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    keeps_name = architecture in ("gemma3", "gemma4", "glm4moe", "gpt-oss")
+    keeps_name = architecture in ("gemma3", "gemma4", "glm4moe", "gpt-oss", "qwen35", "qwen35moe")
     names = NAMES | ({"post_attention_layernorm": "post_attention_norm"} if keeps_name else {})
     for name, parameter in gguf_attention.with_attention_tensors(model, converted_tensors(model)):
-        weight = parameter.detach()
+        weight = gguf_hybrids.converted(config, name, parameter.detach())
         if architecture in ("llama", "granite", "granitemoe", "smollm3") and (
             ".q_proj" in name or ".k_proj" in name
         ):
@@ -91,7 +99,11 @@ def write_gguf(folder, path, encode=None, metadata=None):
         for theirs, ours in names.items():
             name = name.replace(theirs, ours)
         array = weight.contiguous().numpy()
-        is_matrix = array.ndim >= 2 and name.endswith(".weight") and "gate_inp" not in name
+        is_matrix = (
+            array.ndim >= 2
+            and name.endswith(".weight")
+            and not re.search(r"gate_inp|conv(1d)?\.weight", name)
+        )
         kind, data = encode(name, array) if encode and is_matrix else (GgmlType.F32, array)
         out.add_tensor(name, data, raw_dtype=kind)
     save(out)
@@ -126,6 +138,9 @@ def _add_settings(out, model):
     if config.model_type == "gpt2":
         out.add_feed_forward_length(config.n_inner or 4 * config.n_embd)
         out.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    if config.model_type in gguf_hybrids.SETTINGS:
+        gguf_hybrids.SETTINGS[config.model_type](out, model)
         return
     out.add_layer_norm_rms_eps(config.rms_norm_eps)
     if config.model_type in gguf_attention.SETTINGS:

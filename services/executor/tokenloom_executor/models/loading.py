@@ -69,7 +69,7 @@ class ModelSource:
 
     def open_checkpoint(self) -> Checkpoint:
         if self.files.gguf:
-            return GgufCheckpoint(self.files.gguf, self._dialect, self._values)
+            return (self._dialect.reader or GgufCheckpoint)(self.files.gguf, self._dialect, self._values)
         layers = (rf"^layers\.{index}\." for index in self.config.extra_layers)
         unused = "|".join(filter(None, [_EXTRA_HEADS, self.family.unused_tensors, *layers]))
         return SafetensorsCheckpoint(self.files, unused, self._packings)

@@ -1,8 +1,10 @@
 """Qwen3.5 for text, dense or with experts: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
+from pydantic import Field
 from torch import Tensor
 
 from tokenloom_executor.layers import Attention, Mlp, RmsNorm, Rotary, Scope, StepContext, TokenEmbedding
@@ -11,7 +13,9 @@ from tokenloom_executor.layers.recurrent import GatedDeltaNet
 from tokenloom_executor.models.hybrid_config import HybridConfig, Taps
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.moe_config import Choices, ExpertCount, MoeConfig
-from tokenloom_executor.weights.config import ConfigError, Count, Length, Positive
+from tokenloom_executor.weights import gguf_delta_net
+from tokenloom_executor.weights.config import Config, ConfigError, Count, Length, Positive
+from tokenloom_executor.weights.gguf_tensors import GgufDialect
 from tokenloom_kernels.recurrence import DeltaHeads
 
 
@@ -60,8 +64,38 @@ class Qwen35MoeConfig(Qwen35Config, MoeConfig):
         return Moe(scope, self.hidden_size, self.moe_intermediate_size, self.hidden_act, rule, shared=shared)
 
 
+class _GgufSettings(Config):
+    linear_conv_kernel_dim: Taps = Field(alias="ssm.conv_kernel")
+    linear_num_key_heads: Count = Field(alias="ssm.group_count")
+    linear_key_head_dim: Count = Field(alias="ssm.state_size")
+    linear_num_value_heads: Count = Field(alias="ssm.time_step_rank")
+    values_width: Count = Field(alias="ssm.inner_size")
+
+
+def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
+    own = _GgufSettings.parse(values["metadata"], f"{values['model_type']}.")
+    recurrent = (f"blk.{layer}.ssm_a" in values["tensors"] for layer in range(values["num_hidden_layers"]))
+    return own.model_dump() | {
+        "model_type": {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}[values["model_type"]],
+        "linear_value_head_dim": own.values_width // own.linear_num_value_heads,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
+        "attention_bias": any(name.endswith("attn_output.bias") for name in values["tensors"]),
+    }
+
+
+_GGUF = GgufDialect(
+    "qwen35",
+    partial_rotary=True,
+    norm_offset=1.0,
+    names=gguf_delta_net.NAMES,
+    adjust=_from_gguf,
+    reader=gguf_delta_net.DeltaNetCheckpoint,
+)
+
+
 class Qwen35(Model):
     config_class = Qwen35Config
+    gguf = _GGUF
     unused_tensors = r"^visual\."
     multimodal = True
 
@@ -97,3 +131,4 @@ class Qwen35(Model):
 
 class Qwen35Moe(Qwen35):
     config_class = Qwen35MoeConfig
+    gguf = replace(_GGUF, architecture="qwen35moe")

@@ -49,6 +49,8 @@ class GgufDialect:
     # From the config that `gguf_config` made, to the keys that the family needs besides. That config also
     # has the file's "metadata" and "tensors".
     adjust: Callable[[dict[str, Any]], dict[str, Any]] = lambda _: {}
+    # For a converter that does more than these fields can say.
+    reader: "type[GgufCheckpoint] | None" = None
 
 
 class GgufCheckpoint(Checkpoint):
@@ -71,7 +73,7 @@ class GgufCheckpoint(Checkpoint):
         shapes: dict[str, tuple[int, ...]] = {}
         for spec in specs:
             name, shape = self._stored_name(spec.name), spec.shape
-            joined = re.sub(r"\.attn_[qkv]\.", ".attn_qkv.", name)
+            joined = self._joined_name(name)
             if name not in self._listings and joined in self._listings:
                 first = shapes.get(joined, (0,))[0]
                 name, shape = joined, (first + shape[0], *shape[1:])
@@ -107,6 +109,9 @@ class GgufCheckpoint(Checkpoint):
         if self._dialect.norm_offset and spec.name.endswith("norm.weight"):
             vector = vector - self._dialect.norm_offset
         return part.of(vector)
+
+    def _joined_name(self, name: str) -> str:
+        return re.sub(r"\.attn_[qkv]\.", ".attn_qkv.", name)
 
     def _stored_name(self, name: str) -> str:
         for pattern, stored in (*self._dialect.names.items(), *_NAMES.items()):
