@@ -1,6 +1,7 @@
 """The path around the model: both real services, with a runner that takes 8 ms a step and no CPU."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import random
@@ -66,12 +67,26 @@ def run_executor(port, step_ends):
     serve(ExecutorSettings(model=MODEL, port=port, log_level="warning"), lambda _: StandIn(step_ends))
 
 
-def measure(frontend, executor_pid, step_ends, streams, tokens):
+@contextlib.contextmanager
+def stand_in_stack(*flags):
+    """The frontend, the executor's process id, and when each step ended."""
+    spawn, port = multiprocessing.get_context("spawn"), free_port()
+    step_ends = spawn.RawArray("d", STEP_IDS.stop)
+    executor = spawn.Process(target=run_executor, args=[port, step_ends], daemon=True)
+    executor.start()
+    with Service("frontend", MODEL, f"--executor=127.0.0.1:{port}", *flags) as frontend:
+        yield frontend.wait_ready(), executor.pid, step_ends
+    executor.terminate()
+    executor.join()
+
+
+def measure(frontend, executor_pid, step_ends, streams, tokens, url=None):
+    """Over gRPC, or with `url` over HTTP."""
     processes = [psutil.Process(frontend.process.pid), psutil.Process(executor_pid)]
     prompts = [random.Random(stream).choices(STEP_IDS, k=32) for stream in range(streams)]
     before = [sum(process.cpu_times()[:2]) for process in processes]
     cold = GenerateRequest(cache_salt=str(time.time()))
-    report = run_load(frontend.address, prompts, tokens, concurrency=streams, overrides=cold)
+    report = run_load(url or frontend.address, prompts, tokens, concurrency=streams, overrides=cold)
     frontend_cpu, executor_cpu = (sum(p.cpu_times()[:2]) - t for p, t in zip(processes, before, strict=True))
     assert not report.failures, report.failures
     figures = {
@@ -87,7 +102,7 @@ def measure(frontend, executor_pid, step_ends, streams, tokens):
             round(seconds / report.seconds, 2) for seconds in (frontend_cpu, executor_cpu, report.cpu_seconds)
         ],
     }
-    if streams == 1:
+    if streams == 1 and not url:
         # From the last step that ended before each message came, which assumes delays below a step.
         (trace,) = report.traces
         assert trace.arrivals[-1] - step_ends[trace.token_ids[-1]] < STEP_SECONDS, "the machine is too busy"
@@ -102,16 +117,9 @@ def main():
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 64, 256])
     parser.add_argument("--tokens", type=int, default=1000)
     options = parser.parse_args()
-    spawn, port = multiprocessing.get_context("spawn"), free_port()
-    step_ends = spawn.RawArray("d", STEP_IDS.stop)
-    executor = spawn.Process(target=run_executor, args=[port, step_ends], daemon=True)
-    executor.start()
-    with Service("frontend", MODEL, f"--executor=127.0.0.1:{port}") as frontend:
-        frontend.wait_ready()
+    with stand_in_stack() as stack:
         for streams in options.streams:
-            print(json.dumps(measure(frontend, executor.pid, step_ends, streams, options.tokens)), flush=True)
-    executor.terminate()
-    executor.join()
+            print(json.dumps(measure(*stack, streams, options.tokens)), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import tokenloom
+from tokenloom_cli.batch.command import batch
 from tokenloom_cli.bench.command import bench
 from tokenloom_cli.chat import chat
 from tokenloom_cli.flags import GroupedCommand
@@ -19,7 +20,7 @@ from tokenloom_common.failures import StartupError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (up, frontend, executor, chat, health, models, stats, bench):
+for command in (up, frontend, executor, chat, health, models, stats, bench, batch):
     app.command(cls=GroupedCommand)(command)
 
 
@@ -34,7 +35,7 @@ _VERSION = typer.Option("--version", callback=_print_version, is_eager=True, hel
 
 @app.callback()
 def _root(version: Annotated[bool, _VERSION] = False) -> None:
-    """An LLM inference service over gRPC."""
+    """An LLM inference service over gRPC and OpenAI's HTTP API."""
 
 
 def main(arguments: list[str] | None = None) -> None:

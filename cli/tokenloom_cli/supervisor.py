@@ -37,7 +37,8 @@ def supervise(frontend: FrontendSettings, executor: ExecutorSettings) -> None:
     """Returns after SIGTERM or Ctrl-C. Raises StartupError if a service can't be kept running."""
     configure_logs("up", frontend)
     # Before anything downloads a model.
-    check_port(frontend.host, frontend.port)
+    for taken in filter(None, (frontend.port, frontend.http_port)):
+        check_port(frontend.host, taken)
     # Once, so that both services and every restarted executor get the same commit.
     if isinstance(source := locate(frontend.model, frontend.revision), HubCommit):
         log.info("model found", model=frontend.model, commit=source.commit)

@@ -49,6 +49,8 @@ class ServerSettings(ServiceSettings):
 @dataclass(frozen=True, kw_only=True)
 class FrontendSettings(ServerSettings):
     port: int = _network(50051, "The port to listen on.", min=1, max=65535)
+    http_port: int | None = _network(None, "Also serve OpenAI's HTTP API on this port.", min=1, max=65535)
+    served_model_name: str | None = _model(None, "What callers name --model by. Default: as it is given.")
     executor: Sequence[str] = _executors(
         ("127.0.0.1:50052",),
         "An executor's HOST:PORT, or MODEL=HOST:PORT for one that serves another model. May be repeated. "

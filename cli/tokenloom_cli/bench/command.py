@@ -13,7 +13,7 @@ from typer import BadParameter, Option
 
 from tokenloom_cli.bench import output
 from tokenloom_cli.bench.report import Report
-from tokenloom_cli.remote import Remote, connect, printable, with_remote_flags
+from tokenloom_cli.remote import Remote, printable, with_remote_flags
 
 
 @with_remote_flags
@@ -40,14 +40,18 @@ def bench(
     plot: Annotated[Path | None, Option(help="Draw a .png, .svg or .pdf here.", dir_okay=False)] = None,
     **remote: Any,
 ) -> None:
-    """Measure a running service's throughput and latency. Exits with 1 if a request fails."""
+    """Measure a running service's throughput and latency. Exits with 1 if a request fails.
+
+    With a URL as --address, such as http://127.0.0.1:8000, it measures any server of OpenAI's API.
+    """
     # Here, so that the commands that serve start without them.
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     from tokenloom.v1.inference_pb2 import GenerateRequest
-    from tokenloom_cli.bench.load import run_load
+    from tokenloom_cli.bench.load import is_url, run_load
     from tokenloom_cli.bench.prompts import random_prompts, read_prompts
+    from tokenloom_cli.bench.served import served_model
 
     kind, levels = _levels(concurrency, rate)
     _check_outputs(json_file, plot)
@@ -65,17 +69,14 @@ def bench(
 
     reports: dict[float, Report] = {}
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with connect(remote) as client:
-        # Warms the service up, and lets it refuse a wrong model's name.
-        name = client.generate([0], model=model, max_tokens=2, timeout=300).model
-        served = next(each for each in client.list_models() if each.name == name)
+    with served_model(remote, model) as served:
         # Answers cut short by the context would pass for the load that was asked for.
-        if not lines and length + output_tokens > served.context_length:
+        if not lines and 0 < served.context_length < length + output_tokens:
             raise BadParameter(
                 f"--prompt-tokens and --output-tokens exceed the model's context of {served.context_length}."
             )
         with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-            for level in levels:
+            for number, level in enumerate(levels):
                 usual = max(8, math.ceil(level * (20 if rate else 2)))
                 count = requests or max(usual, len(lines or ()))
                 pool = lines or random_prompts(
@@ -84,7 +85,8 @@ def bench(
                     served.vocab_size,
                     prefix_length=shared_prefix,
                     prefixes=prefixes,
-                    seed=seed,
+                    # Another server may ignore the salt below.
+                    seed=seed + number if is_url(remote["address"]) else seed,
                 )
                 # No load, and no second pass over the file, may find an earlier one's pages in the cache.
                 salt = uuid.uuid4().hex
@@ -95,7 +97,7 @@ def bench(
                     concurrency=None if rate else int(level),
                     rate=level if rate else None,
                     overrides=[
-                        GenerateRequest(model=name, cache_salt=f"{salt}{i // len(pool)}")
+                        GenerateRequest(model=served.name, cache_salt=f"{salt}{i // len(pool)}")
                         for i in range(count)
                     ],
                     seed=seed,

@@ -22,6 +22,8 @@ class Trace:
     # The failure's reason and message.
     reason: str = ""
     message: str = ""
+    # Over HTTP there are no ids, only the server's count of them.
+    counted_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Report:
 def summarize(traces: Sequence[Trace], seconds: float, cpu_seconds: float) -> Report:
     good = [trace for trace in traces if not trace.reason]
     prompt_tokens = sum(trace.prompt_tokens for trace in good)
-    output_tokens = sum(len(trace.token_ids) for trace in good)
+    output_tokens = sum(trace.counted_tokens or len(trace.token_ids) for trace in good)
     return Report(
         completed=len(good),
         failures=dict(collections.Counter(trace.reason for trace in traces if trace.reason)),

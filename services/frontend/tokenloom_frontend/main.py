@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import sys
+from collections.abc import Awaitable, Callable
 
 import grpc
 import structlog
@@ -68,7 +69,16 @@ async def _serve(settings: FrontendSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, lambda: (hurry if stop.is_set() else stop).set())
 
+    stops: list[Callable[[float], Awaitable[None]]] = [server.stop]
     try:
+        if settings.http_port is not None:
+            # Here, so that a frontend without it starts sooner.
+            from tokenloom_frontend.http.server import HttpServer
+
+            http = HttpServer(settings, catalog, gate)
+            await http.start(settings.http_port, certificates.context)
+            stops.append(http.stop)
+            gc.freeze()
         if settings.metrics_port is not None:
             metrics.serve(settings.host, settings.metrics_port)
         log.info("listening", address=address)
@@ -81,7 +91,7 @@ async def _serve(settings: FrontendSettings) -> None:
             await health.update()
             log.info("draining")
             await gate.drain(hurry)
-            await server.stop(_STOP_SECONDS)
+            await asyncio.gather(*(stop_door(_STOP_SECONDS) for stop_door in stops))
             for task in running:
                 task.cancel()
     finally:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
-from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.failures import RequestError, StartupError, bad_field
 from tokenloom_common.settings import FrontendSettings
 from tokenloom_common.tls import ExecutorCertificates
 from tokenloom_frontend.executors.dialer import Dialer
@@ -27,7 +27,7 @@ class ServedModel:
     def __init__(
         self, settings: FrontendSettings, targets: list[Target], on_change: Callable[[], None]
     ) -> None:
-        self.name = settings.model
+        self.name = settings.served_model_name or settings.model
         self.settings = settings
         router = PrefixRouter() if settings.routing == "prefix" else Router()
         self.pool = ExecutorPool(targets, router, on_change)
@@ -82,13 +82,19 @@ class Catalog:
     def __init__(self, settings: FrontendSettings, on_change: Callable[[], None]) -> None:
         """`on_change` is called when an executor becomes ready, or stops being so."""
         # The flags about text are those of --model.
-        plain = dataclasses.replace(settings, tokenizer=None, chat_template=None, tool_format="auto")
+        plain = dataclasses.replace(
+            settings, served_model_name=None, tokenizer=None, chat_template=None, tool_format="auto"
+        )
         self._models: dict[str, ServedModel] = {}
         for name, targets in targets_by_model(settings).items():
             own = (
                 settings if name == settings.model else dataclasses.replace(plain, model=name, revision=None)
             )
-            self._models[name] = ServedModel(own, targets, on_change)
+            model = ServedModel(own, targets, on_change)
+            if self._models.setdefault(model.name, model) is not model:
+                raise StartupError(
+                    f"--served-model-name is {name!r}, which an --executor gives another model"
+                )
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._models.values())

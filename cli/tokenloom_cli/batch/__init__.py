@@ -1,0 +1,1 @@
+"""`tokenloom batch`: a file of OpenAI batch lines, run over gRPC."""

@@ -1,0 +1,119 @@
+"""/v1/embeddings, and /v1/rerank in the shape that Cohere's and Jina's clients use."""
+
+import base64
+from typing import ClassVar, Literal
+
+import numpy as np
+import orjson
+from pydantic import Field
+
+from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common.failures import bad_field
+from tokenloom_frontend.openai.backend import InferenceBackend
+from tokenloom_frontend.openai.bodies import BodyPart, Json, Many, Positive, Prompts, QueuedBody
+from tokenloom_frontend.openai.exchange import Exchange, prompt_messages
+from tokenloom_frontend.openai.logprobs import fragment
+
+
+class EmbeddingsBody(QueuedBody):
+    neutral: ClassVar[Json] = {"add_special_tokens": True}
+
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = Field(None, description="Keep this many leading values, then normalize.")
+
+
+class EmbeddingsExchange(Exchange):
+    """Gives each input a vector of unit length."""
+
+    schema, rpc = EmbeddingsBody, "Embed"
+
+    def __init__(self, body: EmbeddingsBody, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._as_base64 = body.encoding_format == "base64"
+        self._request = pb.EmbedRequest(
+            inputs=prompt_messages(body.input, "input"),
+            dimensions=body.dimensions,
+            priority=body.level,
+            cache_salt=body.cache_salt,
+            request_id=request_id,
+        )
+        self.renamings = [(r"^inputs(\[\d+\])?.*", "input" if isinstance(body.input, str) else r"input\1")]
+
+    async def answer(self, backend: InferenceBackend) -> Json:
+        self._request.model = await _base_model(self.model, backend)
+        response: pb.EmbedResponse = await backend.call("Embed", self._request)
+        tokens = response.usage.prompt_tokens
+        return {
+            "object": "list",
+            "model": self._request.model,
+            "data": await backend.offload(response.ByteSize(), lambda: self._data(response)),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _data(self, response: pb.EmbedResponse) -> list[Json]:
+        data: list[Json] = []
+        for index, vector in enumerate(response.embeddings):
+            values = np.array(vector.values, "<f4")
+            if self._as_base64:
+                embedding: object = base64.b64encode(values.tobytes()).decode()
+            else:
+                # As float32, which takes half the digits.
+                embedding = fragment(values, orjson.OPT_SERIALIZE_NUMPY)
+            data.append({"object": "embedding", "index": index, "embedding": embedding})
+        return data
+
+
+class RerankDocument(BodyPart):
+    text: str
+
+
+class RerankBody(QueuedBody):
+    neutral: ClassVar[Json] = {"rank_fields": ["text"]}
+
+    query: str
+    documents: Many[str | RerankDocument]
+    top_n: Positive | None = None
+    return_documents: bool = True
+    truncate: bool = Field(False, description="Cut a pair that is too long, in place of an error.")
+
+
+class RerankExchange(Exchange):
+    """Orders documents by their relevance to a query."""
+
+    schema, rpc = RerankBody, "Rerank"
+
+    def __init__(self, body: RerankBody, request_id: str) -> None:
+        super().__init__(body, request_id)
+        self._returns_documents = body.return_documents
+        self._request = pb.RerankRequest(
+            query=body.query,
+            documents=[each if isinstance(each, str) else each.text for each in body.documents],
+            top_n=body.top_n,
+            truncate=body.truncate,
+            priority=body.level,
+            request_id=request_id,
+        )
+
+    async def answer(self, backend: InferenceBackend) -> Json:
+        self._request.model = await _base_model(self.model, backend)
+        response: pb.RerankResponse = await backend.call("Rerank", self._request)
+        results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in response.results]
+        for result in results if self._returns_documents else ():
+            result["document"] = {"text": self._request.documents[result["index"]]}
+        tokens = response.usage.prompt_tokens
+        return {
+            "id": f"rerank-{self.request_id}",
+            "model": self._request.model,
+            "results": results,
+            # Jina's clients read the first, and Cohere's the second.
+            "usage": {"total_tokens": tokens},
+            "meta": {"tokens": {"input_tokens": tokens}},
+        }
+
+
+async def _base_model(name: str, backend: InferenceBackend) -> str:
+    model, adapter = await backend.resolve(name)
+    if adapter:
+        raise bad_field("model", f"is an adapter, and only generation takes one: use {model!r}")
+    return model
