@@ -1,20 +1,17 @@
 """The start-up check of the operations that a mixture of experts uses."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from .comparison import Comparison
 from .experts import Router, Routing, RoutingRule
 from .interface import Batch, WeightFormat
 from .synthetic import make_batch, random_blocks, scattered_passes
 
-if TYPE_CHECKING:
-    from .self_check import Comparison
 
-
-def check_experts(check: "Comparison") -> None:
+def check_experts(check: Comparison) -> None:
     compare_routing(check, RoutingRule(40, 4, normalize=False), 150, range(40))
     compare_routing(check, RoutingRule(48, 3, True, True, 4, 2), 9, range(24, 48))
     compare_products(check, RoutingRule(4, 2), 21, 48, 64, None)
@@ -35,7 +32,7 @@ def batch_of(rows: int, device: torch.device, padding: int = 0) -> Batch:
     return make_batch(scattered_passes([(0, rows - padding)])[0], device, padding)
 
 
-def compare_routing(check: "Comparison", rule: RoutingRule, rows: int, held: range) -> None:
+def compare_routing(check: Comparison, rule: RoutingRule, rows: int, held: range) -> None:
     """Also adds up made-up results by the routing. The last row is padding."""
     # On a coarse grid, many scores tie and none nearly does.
     logits = (check.random(rows, rule.experts + 1, dtype=torch.float32) * 4).round() / 4
@@ -57,7 +54,7 @@ def compare_routing(check: "Comparison", rule: RoutingRule, rows: int, held: ran
 
 
 def compare_products(
-    check: "Comparison", rule: RoutingRule, rows: int, outputs: int, inputs: int, format: WeightFormat | None
+    check: Comparison, rule: RoutingRule, rows: int, outputs: int, inputs: int, format: WeightFormat | None
 ) -> None:
     sets, total = (check.kernels, check.reference), rule.experts * outputs
     bias = check.random(total).cpu()

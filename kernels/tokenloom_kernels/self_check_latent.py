@@ -1,16 +1,12 @@
 """The start-up check of the operations that only latent attention uses."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
+from .comparison import Comparison
 from .interface import Adapters
 
-if TYPE_CHECKING:
-    from .self_check import Comparison
 
-
-def check_latents(check: "Comparison", rows: int = 37, plain: int = 24, latent: int = 136) -> None:
+def check_latents(check: Comparison, rows: int = 37, plain: int = 24, latent: int = 136) -> None:
     """With three heads, whose rotary part has 16 elements and whose values have 8."""
     ours, theirs, heads, width, rank = check.kernels, check.reference, 3, plain + 8, 5
     queries = check.random(rows, heads, plain + 16)

@@ -1,22 +1,18 @@
 """The start-up check of the recurrent layers' kernels."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
+from .comparison import Comparison
 from .recurrence import Convolution, DeltaHeads, DeltaRule
 from .synthetic import recurrent_steps
 
-if TYPE_CHECKING:
-    from .self_check import Comparison
 
-
-def check_recurrence(check: "Comparison") -> None:
+def check_recurrence(check: Comparison) -> None:
     check_convolve(check, 200, taps=4)
     check_delta_rule(check, DeltaHeads(1, 128, 2, 40))
 
 
-def check_convolve(check: "Comparison", channels: int, taps: int) -> None:
+def check_convolve(check: Comparison, channels: int, taps: int) -> None:
     for gated in (False, True):
         weight = check.random(taps + 1, channels, dtype=torch.float32)
         convolution = Convolution(weight[1:], weight[0] if gated else None, gated)
@@ -24,7 +20,7 @@ def check_convolve(check: "Comparison", channels: int, taps: int) -> None:
         compare_steps(check, "convolve", [width], convolution, (taps - 1) * channels)
 
 
-def check_delta_rule(check: "Comparison", heads: DeltaHeads) -> None:
+def check_delta_rule(check: Comparison, heads: DeltaHeads) -> None:
     rate, rate_bias = check.random(2, heads.values, dtype=torch.float32)
     scale = 1 + check.random(heads.value_size, dtype=torch.float32) / 4
     widths = [sum(heads.widths), heads.widths[2], 2 * heads.values]
@@ -33,7 +29,7 @@ def check_delta_rule(check: "Comparison", heads: DeltaHeads) -> None:
 
 
 def compare_steps(
-    check: "Comparison", kernel: str, widths: list[int], weights: object, state_size: int
+    check: Comparison, kernel: str, widths: list[int], weights: object, state_size: int
 ) -> None:
     """A set lays its states out as it likes, so they are checked by what a later step makes of them."""
     batches, count = recurrent_steps(check.kernels.device)

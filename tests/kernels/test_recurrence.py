@@ -7,9 +7,9 @@ import torch
 
 from tests.support.cpu_kernels import cpu, noise
 from tests.support.host_cuda import host_kernels
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.recurrence import Convolution, DeltaHeads, DeltaRule
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.self_check_recurrence import check_convolve, check_delta_rule, compare_steps
 from tokenloom_kernels.synthetic import recurrent_batch
 

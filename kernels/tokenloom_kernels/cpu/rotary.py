@@ -65,16 +65,12 @@ def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
     for row in range(first, end):
         qkv, stored = row_of(job.qkv, row), job.cache_slots[row] != PADDING_SLOT
         keys = qkv + job.queries * job.query_stride
-        page, slot = (
-            job.cache + job.cache_slots[row] // PAGE_SIZE * job.page_stride,
-            job.cache_slots[row] % PAGE_SIZE,
-        )
+        page = job.cache + job.cache_slots[row] // PAGE_SIZE * job.page_stride
+        slot = job.cache_slots[row] % PAGE_SIZE
         # Values come first, since they may share their columns with the keys.
         for n in range(job.values if stored else 0):
-            value, target = (
-                qkv + job.values_column + n * size,
-                page + ((job.keys + n) * PAGE_SIZE + slot) * size,
-            )
+            value = qkv + job.values_column + n * size
+            target = page + ((job.keys + n) * PAGE_SIZE + slot) * size
             if present(job.value_scale):
                 normalize_row(target, value, size, job.value_scale, job.value_epsilon, 0.0)
             else:
@@ -84,9 +80,8 @@ def _rotate_and_store(args: Longs, task: int, thread: int) -> None:
             head = qkv + n * job.query_stride if is_query else keys + (n - job.queries) * size
             scale = job.query_scale if is_query else job.key_scale
             if present(scale):
-                normalize_row(
-                    head, head, size, scale, job.query_epsilon if is_query else job.key_epsilon, 0.0
-                )
+                epsilon = job.query_epsilon if is_query else job.key_epsilon
+                normalize_row(head, head, size, scale, epsilon, 0.0)
             if job.rotary_width:
                 position = min(max(job.positions[row], 0), job.rotary_positions - 1)
                 _rotate(head, row_of(job.rotary, position), job.rotary_width // 2)
@@ -106,18 +101,8 @@ def rotate_and_store(
     rows, width = qkv.shape
     tasks = recorder.row_tasks(rows, 4 * width)
     positions, rotary_width = (0, 0) if rotary is None else rotary.shape
-    places = (
-        qkv,
-        cache[0],
-        cache.stride(0),
-        batch.positions,
-        batch.cache_slots,
-        rotary,
-        positions,
-        rotary_width,
-    )
+    places = qkv, cache[0], cache.stride(0), batch.positions, batch.cache_slots
     values_column = heads.columns - heads.keys * heads.size
     shape = heads.queries, heads.keys, heads.values, heads.size, heads.query_stride, values_column
-    recorder.run(
-        _rotate_and_store, tasks, Rotation(*places, *head_norm_fields(head_norms), *shape, rows, tasks)
-    )
+    fields = *places, rotary, positions, rotary_width, *head_norm_fields(head_norms), *shape, rows, tasks
+    recorder.run(_rotate_and_store, tasks, Rotation._make(fields))

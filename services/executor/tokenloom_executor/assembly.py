@@ -15,10 +15,11 @@ from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.sizing import choose_limits, limits_for
 from tokenloom_executor.running.warm_up import warm_up
 from tokenloom_executor.weights.sharding import Shard
+from tokenloom_kernels.comparison import KernelMismatch
 from tokenloom_kernels.cuda import CudaKernels, gpu
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_kernels.self_check import KernelMismatch, check_kernels
+from tokenloom_kernels.self_check import check_kernels
 
 log = structlog.get_logger()
 

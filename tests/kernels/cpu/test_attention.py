@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.support.cpu_kernels import REFERENCE, Pass, batch_of, cpu, noise
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.interface import Heads, Norm
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.self_check_latent import check_latents
 
 SHAPES = [(9, 3, 64), (2, 2, 64), (4, 1, 6), (7, 1, 40), (10, 1, 128), (2, 1, 256)]

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.support.cpu_kernels import cpu, noise, packed
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.experts import Router, RoutingRule
 from tokenloom_kernels.interface import WeightFormat
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.self_check_experts import batch_of, check_experts, compare_products
 
 

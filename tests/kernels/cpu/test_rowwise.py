@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from tests.support.cpu_kernels import REFERENCE, cpu, ints, noise
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.interface import Activation, Norm
-from tokenloom_kernels.self_check import Comparison
 
 any_width = pytest.mark.parametrize("width", [3, 16, 41, 576])
 

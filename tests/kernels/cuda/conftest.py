@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from tests.support.host_cuda import HostGpu
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.gpu import NvidiaGpu
-from tokenloom_kernels.self_check import Comparison
 
 
 @pytest.fixture(params=["forwards", "backwards", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.attention import HEAD_SIZES, LATENT_SIZES, plan_attention
 from tokenloom_kernels.cuda.launcher import Launcher
 from tokenloom_kernels.interface import Heads
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.synthetic import Pass, make_batch, scattered_passes
 
 HEADS = Heads(4, 2, 64, 0.125)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.products import tiles
 from tokenloom_kernels.experts import MAX_CHOICES, MAX_EXPERTS, RoutingRule
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.self_check_experts import compare_products, compare_routing
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from tests.support.host_cuda import host_kernels
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.kernels import MAX_RECORDED_ROWS
 from tokenloom_kernels.interface import Activation, Heads, Norm
 from tokenloom_kernels.layout import SAMPLE_RESULT
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.synthetic import Draw, Pass, make_batch, make_settings
 
 HEADS = Heads(4, 2, 16, 0.25)

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.kernels import ACTIVATE
 from tokenloom_kernels.cuda.launcher import Launcher
 from tokenloom_kernels.interface import Activation, Heads, Norm
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.synthetic import make_batch, scattered_passes
 
 

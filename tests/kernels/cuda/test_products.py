@@ -5,10 +5,10 @@ import torch
 
 from tests.support.formats import each_of
 from tokenloom_kernels.blocks import SCHEMES
+from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.products import tiles
 from tokenloom_kernels.interface import WeightFormat
-from tokenloom_kernels.self_check import Comparison
 from tokenloom_kernels.synthetic import random_blocks
 
 FORMATS = [None, *SCHEMES]

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from tests.support.host_cuda import HostGpu, KernelFault, host_kernels
+from tokenloom_kernels.comparison import KernelMismatch
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.program import SOURCES, read_source
 from tokenloom_kernels.interface import Heads
 from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_kernels.self_check import KernelMismatch, check_kernels
+from tokenloom_kernels.self_check import check_kernels
 
 HEADS = Heads(4, 2, 64, 0.125)
 

@@ -20,7 +20,8 @@ KERNEL adapt_heads(Half* y, i64 y_stride, const Half* x, i64 x_stride, int head_
 
   for (int r = warp(); r < rank; r += THREADS / WARP) {
     float sum = 0;
-    for (int i = lane(); i < inputs; i += WARP) sum = fmaf(widen(x[i]), widen(first[r * first_stride + i]), sum);
+    for (int i = lane(); i < inputs; i += WARP)
+      sum = fmaf(widen(x[i]), widen(first[r * first_stride + i]), sum);
     sum = warp_reduce(sum, Sum());
     if (lane() == 0) low[r] = sum;
   }

@@ -3,7 +3,7 @@
 // A warp owns WARP_TILES tiles of 16 lines. Values arrive while scores are computed, and the next keys
 // while values are weighed. A line's arithmetic is the same in every block shape.
 //
-// A value of VALUE_SIZE that is too wide for the registers is cut into SHARES, and each has blocks of its own.
+// A value of VALUE_SIZE may be too wide for the registers. It is cut into SHARES, each with its own blocks.
 // If LATENT, a page has only keys, and each ends with its value.
 #include "attention_mask.cuh"
 #include "attention_task.cuh"

@@ -41,12 +41,10 @@ class _Experts:
         hidden, rule, inner = config.hidden_size, config.routing(), config.moe_intermediate_size or 0
         norm = partial(RmsNorm, size=hidden, epsilon=config.rms_norm_eps)
         self._router_norm = _RouterNorm(at / "router", hidden, config.rms_norm_eps)
-        self._before, self._after = (
-            norm(at / "pre_feedforward_layernorm_2"),
-            norm(at / "post_feedforward_layernorm_2"),
-        )
+        self._before = norm(at / "pre_feedforward_layernorm_2")
         names: dict[str, Any] = {"router": "router.proj", "expert_scales": "router.per_expert_scale"}
         self._moe = Moe(at, hidden, inner, config.hidden_activation, rule, **names)
+        self._after = norm(at / "post_feedforward_layernorm_2")
         self.after_mlp = norm(at / "post_feedforward_layernorm_1")
 
     def __call__(self, residual: Tensor, step: StepContext) -> Tensor:
@@ -61,15 +59,11 @@ class _Block(Layer):
         hidden, activation, epsilon = config.hidden_size, config.hidden_activation, config.rms_norm_eps
         norm, size = partial(RmsNorm, size=hidden, epsilon=epsilon), config.hidden_size_per_layer_input
         self.specs = [TensorSpec(f"{self.name}.layer_scalar", (1,))]
-        self._before_attention, self._after_attention = (
-            norm(at / "input_layernorm"),
-            norm(at / "post_attention_layernorm"),
-        )
-        self._attention, self._mlp = attention, Mlp(at / "mlp", hidden, config.mlp_size(index), activation)
-        self._before_mlp, self._after_mlp = (
-            norm(at / "pre_feedforward_layernorm"),
-            norm(at / "post_feedforward_layernorm"),
-        )
+        self._before_attention, self._attention = norm(at / "input_layernorm"), attention
+        self._after_attention = norm(at / "post_attention_layernorm")
+        self._before_mlp = norm(at / "pre_feedforward_layernorm")
+        self._mlp = Mlp(at / "mlp", hidden, config.mlp_size(index), activation)
+        self._after_mlp = norm(at / "post_feedforward_layernorm")
         self._experts = _Experts(at, config) if config.enable_moe_block else None
         self._gate = PerLayerGate(at, hidden, size, activation_named(activation), epsilon) if size else None
 
@@ -97,50 +91,28 @@ class Gemma4(Model):
 
     def __init__(self, scope: Scope, config: Gemma4Config) -> None:
         super().__init__(scope, config)
-        vocab, hidden, layers, epsilon = (
-            config.vocab_size,
-            config.hidden_size,
-            config.num_hidden_layers,
-            config.rms_norm_eps,
-        )
-        cap, self._inputs = config.final_logit_softcapping, None
+        vocab, hidden, layers = config.vocab_size, config.hidden_size, config.num_hidden_layers
+        cap, epsilon, self._inputs = config.final_logit_softcapping, config.rms_norm_eps, None
         self.embedding = TokenEmbedding(
             scope / "embed_tokens", vocab, hidden, config.tied, hidden**0.5, logit_cap=cap
         )
         if size := config.hidden_size_per_layer_input:
-            if config.vocab_size_per_layer_input < vocab:
+            if (entries := config.vocab_size_per_layer_input) < vocab:
                 raise ConfigError(f"vocab_size_per_layer_input must be at least vocab_size, {vocab}")
-            self._inputs = PerLayerInputs(
-                scope, config.vocab_size_per_layer_input, hidden, layers, size, epsilon
-            )
+            self._inputs = PerLayerInputs(scope, entries, hidden, layers, size, epsilon)
         rotary = cache(lambda slides, size: Rotary(config.local_rope() if slides else config.rope(), size))
-        options: dict[str, Any] = {
-            "bias": config.attention_bias,
-            "head_norm": partial(RmsNorm, epsilon=epsilon),
-        }
-        value_norm = partial(UnitNorm, epsilon=epsilon)
-        sources: list[Attention] = []
+        norm, unit_norm = partial(RmsNorm, epsilon=epsilon), partial(UnitNorm, epsilon=epsilon)
+        storing = partial(Attention, bias=config.attention_bias, head_norm=norm, value_norm=unit_norm)
+        sharing = partial(SharedKvAttention, bias=config.attention_bias, head_norm=norm)
+        sources: dict[int, Attention] = {}
         self.blocks = []
         for n, at in scope.numbered("layers", layers):
-            own, heads, source = at / "self_attn", config.heads(n), config.kv_source(n)
+            heads, source = config.heads(n), config.kv_source(n)
             if source == n:
-                sources.append(
-                    Attention(
-                        own,
-                        hidden,
-                        heads,
-                        rotary(config.slides(n), heads.size),
-                        value_norm=value_norm,
-                        **options,
-                    )
-                )
-            attention = (
-                sources[n]
-                if source == n
-                else SharedKvAttention(own, hidden, heads, sources[source], **options)
-            )
+                sources[n] = storing(at / "self_attn", hidden, heads, rotary(config.slides(n), heads.size))
+            attention = sources.get(n) or sharing(at / "self_attn", hidden, heads, sources[source])
             self.blocks.append(_Block(at, config, n, attention))
-        self.norm = RmsNorm(scope / "norm", hidden, epsilon)
+        self.norm = norm(scope / "norm", hidden)
 
     def forward(self, residual: Tensor, step: StepContext) -> Tensor:
         inputs = self._inputs(residual, step) if self._inputs else ()
