@@ -12,21 +12,23 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from subprocess import DEVNULL, PIPE, Popen
 
 from llguidance import LLMatcher, LLTokenizer
 
 from tokenloom_common import grammar_trial
 from tokenloom_common.failures import RequestError
+from tokenloom_common.grammar_queue import TenantQueue
 
 # llguidance's mark of a special token. No UTF-8 text has this byte, so no text can spell one.
 SPECIAL_MARK = b"\xff"
 _CACHED_GRAMMARS = 128
 # A compiled grammar takes some tens of bytes for each character of its source.
 _CACHED_CHARS = 4_000_000
-# More than one, so that a slow grammar doesn't hold up the rest.
-_threads = ThreadPoolExecutor(3, "grammar-compiler")
+_queue = TenantQueue()
 _CAUSES = {
     -signal.SIGPROF: "it takes too long to compile or to match",
     -signal.SIGABRT: "it needs too much memory",
@@ -46,57 +48,113 @@ def matcher_refusal(matcher: LLMatcher) -> RequestError:
     return refusal(problem[:1000])
 
 
+@dataclass(eq=False)
+class _Compilation:
+    grammar: str
+    waiting: set[Future[LLMatcher]] = field(default_factory=set)
+    # Those in whose queues it stands. It starts when the first of them gets to it.
+    tenants: set[str] = field(default_factory=set)
+    started: bool = False
+    trial: Popen[bytes] | None = None
+    # Done, or abandoned by all who waited.
+    ended: bool = False
+
+
 class GrammarCompiler:
     """Thread-safe. It costs nothing until the first grammar, when it calls `pieces` for each id's bytes."""
 
     def __init__(self, pieces: Callable[[], list[bytes]]) -> None:
         self._pieces = pieces
         self._tokenizer: LLTokenizer | None = None
-        self._cache_lock, self._tokenizer_lock = threading.Lock(), threading.Lock()
+        self._lock, self._tokenizer_lock = threading.Lock(), threading.Lock()
+        self._pending: dict[str, _Compilation] = {}
         # The most recently used comes last. Refusals stay too, since the costliest grammars are among them.
-        self._cache: dict[str, Future[LLMatcher]] = {}
+        self._cache: dict[str, LLMatcher | RequestError] = {}
         # Trial processes exit when their input closes, so none outlives the service.
         self._idle: list[Popen[bytes]] = []
         weakref.finalize(self, _end_all, self._idle)
 
-    def submit(self, grammar: str) -> Future[LLMatcher]:
-        """Requests for one grammar share the future, so read it only with `new_matcher`."""
-        with self._cache_lock:
-            cache = self._cache
-            compiled = cache.pop(grammar, None) or _threads.submit(self._compile, grammar)
-            cache[grammar] = compiled
-            while len(cache) > _CACHED_GRAMMARS or sum(map(len, cache)) > _CACHED_CHARS:
-                del cache[next(iter(cache))]
-        return compiled
+    def submit(self, grammar: str, tenant: str) -> Future[LLMatcher]:
+        """The matcher is shared, so use only a deep copy. The work stops when all its futures are cancelled.
 
-    def _compile(self, grammar: str) -> LLMatcher:
+        The future fails with BAD_CONSTRAINT if the grammar is broken or too costly.
+        """
+        future: Future[LLMatcher] = Future()
+        with self._lock:
+            if (outcome := self._cache.pop(grammar, None)) is not None:
+                self._cache[grammar] = outcome
+                _deliver(outcome, future)
+                return future
+            compilation = self._pending.setdefault(grammar, _Compilation(grammar))
+            compilation.waiting.add(future)
+            if tenant not in compilation.tenants:
+                compilation.tenants.add(tenant)
+                _queue.put(tenant, partial(self._run, compilation))
+        future.add_done_callback(partial(self._stop_waiting, compilation))
+        return future
+
+    def _stop_waiting(self, compilation: _Compilation, future: Future[LLMatcher]) -> None:
+        with self._lock:
+            compilation.waiting.discard(future)
+            if future.cancelled() and not compilation.waiting and not compilation.ended:
+                compilation.ended = True
+                del self._pending[compilation.grammar]
+                if compilation.trial:
+                    compilation.trial.kill()
+
+    def _run(self, compilation: _Compilation) -> None:
+        with self._lock:
+            if compilation.started or compilation.ended:
+                return
+            compilation.started = True
+        outcome: LLMatcher | RequestError
         try:
-            with self._tokenizer_lock:
-                self._tokenizer = self._tokenizer or grammar_trial.new_tokenizer(self._pieces())
-            self._try(grammar)
-            matcher = grammar_trial.start_matcher(self._tokenizer, grammar)
-        except RequestError:
-            raise
+            outcome = self._compile(compilation)
+        except RequestError as error:
+            outcome = error.with_traceback(None)
         except Exception as error:
-            # This is no fault of the grammar's, so the next request tries again.
-            with self._cache_lock:
-                self._cache.pop(grammar, None)
-            raise RequestError("OVERLOADED", f"constraint wasn't compiled: {error}") from error
+            outcome = RequestError("OVERLOADED", f"constraint wasn't compiled: {error}")
+        with self._lock:
+            if not compilation.ended:
+                compilation.ended = True
+                del self._pending[compilation.grammar]
+            # An overload is no fault of the grammar's, so the next request tries again.
+            if not isinstance(outcome, RequestError) or outcome.reason != "OVERLOADED":
+                cache = self._cache
+                cache[compilation.grammar] = outcome
+                while len(cache) > _CACHED_GRAMMARS or sum(map(len, cache)) > _CACHED_CHARS:
+                    del cache[next(iter(cache))]
+            waiting = list(compilation.waiting)
+        for future in waiting:
+            _deliver(outcome, future)
+
+    def _compile(self, compilation: _Compilation) -> LLMatcher:
+        with self._tokenizer_lock:
+            self._tokenizer = self._tokenizer or grammar_trial.new_tokenizer(self._pieces())
+        self._try(compilation)
+        matcher = grammar_trial.start_matcher(self._tokenizer, compilation.grammar)
         if matcher.is_error():
             raise matcher_refusal(matcher)
         return matcher
 
-    def _try(self, grammar: str) -> None:
+    def _try(self, compilation: _Compilation) -> None:
         process, table = self._idle_process(), b""
         if process is None:
             command = [sys.executable, "-P", grammar_trial.__file__]
             process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True)
             table = marshal.dumps(self._pieces())
         assert process.stdin and process.stdout
+        with self._lock:
+            compilation.trial = process
+            if compilation.ended:
+                process.kill()
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(table + marshal.dumps(grammar))
+            process.stdin.write(table + marshal.dumps(compilation.grammar))
             process.stdin.flush()
-        if not process.stdout.read(1):
+        survived = process.stdout.read(1)
+        with self._lock:
+            compilation.trial = None
+        if not survived or compilation.ended:
             process.communicate()
             if process.returncode in _CAUSES:
                 raise refusal(f"it is too costly: {_CAUSES[process.returncode]}")
@@ -116,12 +174,14 @@ class GrammarCompiler:
         return None
 
 
-def new_matcher(compiled: Future[LLMatcher]) -> LLMatcher:
-    """Waits for the grammar. Raises BAD_CONSTRAINT if it is broken or too costly."""
-    if isinstance(error := compiled.exception(), RequestError):
+def _deliver(outcome: LLMatcher | RequestError, future: Future[LLMatcher]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    if isinstance(outcome, RequestError):
         # A copy, since an exception's traceback grows each time that it is raised.
-        raise RequestError.from_failure(error.with_traceback(None).to_failure())
-    return compiled.result().deep_copy()
+        future.set_exception(RequestError.from_failure(outcome.to_failure()))
+    else:
+        future.set_result(outcome)
 
 
 def _end_all(processes: list[Popen[bytes]]) -> None:

@@ -25,6 +25,7 @@ SCHEMAS = {
     "get": {
         "properties": {"n": {"$ref": "#/$defs/n"}},
         "required": ["n"],
+        "additionalProperties": {"type": ["string", "array"], "items": {"type": "boolean"}},
         "$defs": {"n": {"enum": [1, "}"]}},
     },
     "get_all": {"type": "object", "properties": {"s": {"type": "string"}}, "additionalProperties": False},
@@ -98,7 +99,7 @@ def test_a_forced_call_always_fits_its_tool(tmp_path, kind, clue, choice):
     start, chance, answers = tm.compile_task(grammars, task, [2]), random.Random(0), []
     for _ in range(20):
         answer = tm.join(tm.stream(task, tm.wander(start.fork(), [2], chance, tm.byte_ids(text, b'"}]'))))
-        assert (answer.finish_reason, answer.text) == (tm.TOOL_CALLS, "")
+        assert (answer.finish_reason, answer.text) == (tm.TOOL_CALLS, ""), answer
         for call in answer.tool_calls:
             jsonschema.validate(json.loads(call.arguments_json), SCHEMAS[call.name])
             assert call.name != "ping" or call.arguments_json == "{}"

@@ -98,13 +98,14 @@ def byte_ids(text, data):
     return [text.pieces.index(bytes([byte])) for byte in data]
 
 
-def stream(task, ids, reason=STOP):
-    """One delta for each token that was taken, and a last one."""
+def stream(task, ids, reason=STOP, every=1):
+    """One delta for `every` so many tokens that were taken, and a last one."""
     assembler, deltas = task.assembler(), []
-    for token_id in ids:
+    for count, token_id in enumerate(ids, 1):
         stopped = assembler.push(token_id)
-        deltas.append(inference_pb2.Choice())
-        assembler.take(deltas[-1])
+        if count % every == 0:
+            deltas.append(inference_pb2.Choice())
+            assembler.take(deltas[-1])
         if stopped:
             reason = STOP
             break

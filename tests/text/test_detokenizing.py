@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import pytest
@@ -99,7 +100,9 @@ def joined_text(tmp_path_factory):
 
 def test_beside_a_stop_string_a_grammar_is_checked_as_on_the_executor(joined_text):
     def prepare(**constraint):
-        return tm.prepare(joined_text, constraint=constraint, stopping={"strings": ["b"]})
+        task = tm.prepare(joined_text, constraint=constraint, stopping={"strings": ["b"]})
+        asyncio.run(task.assembler().ready())
+        return task
 
     task = prepare(lark='start: "a" (<|im_start|> | <[0]> | "b")*')
     assert tm.join(tm.stream(task, tm.encode(joined_text, "ab"))).text == "a"

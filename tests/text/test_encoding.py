@@ -152,7 +152,10 @@ def test_a_text_far_too_long_is_refused_unread(tiny_text, source):
 
 
 def test_a_text_that_would_take_gigabytes_is_refused(tiny_text):
-    assert "2000000" in tm.refusal("BAD_FIELD", tiny_text.encode_plain, "a" * 2_000_001, "prompt")
+    assert "2000000" in tm.refusal("BAD_FIELD", tiny_text.encode_plain, "模" * 666_667, "prompt")
+    many = [{"role": "user", "content": "<|im_end|>" * 250_001}]
+    assert "250000" in tm.refusal("BAD_FIELD", tm.encode_chat, tiny_text, many)
+    assert "250000" in tm.refusal("BAD_FIELD", tm.encode, tiny_text, many[0]["content"])
 
 
 def test_a_prompt_must_have_a_kind(tiny_text):

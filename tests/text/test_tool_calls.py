@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -6,7 +7,10 @@ from hypothesis import strategies as st
 
 from tests.support import text_models as tm
 from tests.support.tiny_models import CHAT_TEMPLATE
-from tokenloom_frontend.text import tool_formats
+from tokenloom_frontend.text.formats import known
+from tokenloom_frontend.text.formats.atoms import Atoms
+from tokenloom_frontend.text.formats.description import OutputFormat
+from tokenloom_frontend.text.formats.syntax import Syntax
 from tokenloom_frontend.text.output.tool_calls import ToolCallParser
 
 TOOLS = {"tools": [{"name": "f"}, {"name": "g"}]}
@@ -52,9 +56,14 @@ def calls_of(choice):
     return [(call.name, call.arguments_json) for call in choice.tool_calls]
 
 
+@functools.cache
+def syntax_of(name):
+    return Syntax(OutputFormat(known.named_calls(name, lambda _: False)), Atoms({}), ())
+
+
 def parse(form, chunks):
-    parser = ToolCallParser(tool_formats.choose_format(form, ""), {"f", "g"}, lambda tag: tag)
-    text = "".join(map(parser.feed, chunks)) + parser.flush()
+    parser = ToolCallParser(syntax_of(form), {"f": {}, "g": {}})
+    text = "".join(map(parser.feed, chunks)) + parser.feed("", last=True)
     return text, [(delta.name, "".join(delta.arguments)) for delta in parser.deltas]
 
 
@@ -78,7 +87,7 @@ arguments = st.dictionaries(st.text(max_size=3), values, max_size=3)
 @given(st.lists(st.tuples(st.sampled_from("fg"), arguments), min_size=1, max_size=3))
 def test_strings_may_hold_braces_and_tags(calls):
     for form in ("hermes", "llama3", "mistral"):
-        output = tool_formats.choose_format(form, "").write([{"name": n, "arguments": a} for n, a in calls])
+        output = syntax_of(form).form.calls[0].write([{"name": n, "arguments": a} for n, a in calls])
         text, parsed = parse(form, output)
         assert (text, [(name, json.loads(source)) for name, source in parsed]) == ("", calls)
 

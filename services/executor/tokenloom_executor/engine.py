@@ -9,6 +9,8 @@ from typing import TypeVar
 import structlog
 
 from tokenloom_common.failures import RequestError
+from tokenloom_executor.constraints.ahead import masks_ahead
+from tokenloom_executor.jobs.generation import GenerationJob
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.scheduling import stalls
 from tokenloom_executor.scheduling.scheduler import ScheduledStep, Scheduler
@@ -99,7 +101,12 @@ class Engine:
 
         try:
             if step is not None:
-                self.runner.submit(step.plan)
+                # On CUDA a mask waits for the token of the step before, and `submit` waits for nothing.
+                jobs = () if self.runner.overlaps else step.parts
+                with masks_ahead(
+                    [j.constraint for j in jobs if isinstance(j, GenerationJob) and j.constraint]
+                ):
+                    self.runner.submit(step.plan)
         except Exception as error:
             if not earlier or self._retire():
                 self._recover(error)

@@ -13,6 +13,7 @@ from tokenloom_common.settings import ExecutorSettings
 from tokenloom_common.tracing import Attributes, TraceSpan
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.constraints.constraint import Constraint
+from tokenloom_executor.constraints.grammars import is_constrained
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.jobs.embedding import EmbedWork
 from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams
@@ -100,7 +101,7 @@ class Intake:
     def _generate(self, link: FrontendLink, message: executor_pb2.Generation) -> None:
         request, ids = self._new_request(link, message, "executor.generate"), link.token_range
         sampling, jobs = message.sampling, []
-        bias, mask_size = pack_bias(sampling.logit_bias, ids), -(-ids.count // 32) if message.grammar else 0
+        bias, mask_size = pack_bias(sampling.logit_bias, ids), -(-ids.count // 32) * is_constrained(message)
         params = GenerationParams(
             prompt=token_array(message.prompt),
             max_tokens=message.max_tokens if message.HasField("max_tokens") else 1 << 32,
@@ -125,8 +126,10 @@ class Intake:
         def load_adapter(constraint: Constraint | None = None) -> None:
             self._with_adapter(request, message.adapter, message.cache_scope, partial(start, constraint))
 
-        if message.grammar:
-            self._after(request, link.grammars.compile(message), load_adapter)
+        if is_constrained(message):
+            compiling = link.grammars.compile(message)
+            request.cleanups.append(compiling.cancel)
+            self._after(request, compiling, load_adapter)
         else:
             load_adapter()
 

@@ -117,6 +117,7 @@ class InferenceCalls:
         work, assemblers = await self._workers.read(request, requests.generation, model, call)
         if pacer is None:
             limits.check_answer_size(work, len(assemblers), model.info)
+        await assemblers[0].ready()
         return GenerateJob(model, call, work, assemblers, pacer, self._workers)
 
 

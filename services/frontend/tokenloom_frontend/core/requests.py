@@ -33,7 +33,7 @@ def generation(
     room = info.context_length - 1
     limits.check_fits(len(request.prompt.tokens.ids), room, info, "prompt")
     limits.check_chats([request.prompt], "prompt")
-    task = model.text.prepare(request, room)
+    task = model.text.prepare(request, room, call.account.name)
     limits.check_tokens(task.prompt, room, info, "prompt")
     work = executor_pb2.Generation(
         request_id=call.request_id,

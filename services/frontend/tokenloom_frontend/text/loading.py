@@ -5,17 +5,21 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
+import structlog
 from jinja2 import TemplateError
 
 from tokenloom_common.failures import StartupError
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import FrontendSettings
+from tokenloom_frontend.text.chat.analysis import Analysis
 from tokenloom_frontend.text.chat.renderer import ChatRenderer
 from tokenloom_frontend.text.model import TextModel
 from tokenloom_frontend.text.sampling_defaults import recommended_sampling
 from tokenloom_frontend.text.vocabulary import folder, gguf, tiktoken_ranks
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
 from tokenloom_frontend.text.vocabulary.tokenizer import UnencodableError, Vocabulary
+
+log = structlog.get_logger()
 
 
 def load_text(settings: FrontendSettings) -> TextModel:
@@ -36,7 +40,20 @@ def load_text(settings: FrontendSettings) -> TextModel:
         chats = ChatRenderer(vocabulary, settings.tool_format)
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
+    _log_format(settings.model, chats.usual)
     return TextModel(vocabulary, chats, digest, recommended)
+
+
+def _log_format(model: str, analysis: Analysis) -> None:
+    form = analysis.syntax.form
+    log.info(
+        "output format" if analysis.origin else "no format of tool calls found: using the fallback",
+        model=model,
+        tool_calls=str(form.calls[0]),
+        found_in=analysis.origin or None,
+        tools_in="the template" if analysis.takes_tools else "a message",
+        reasoning=form.reasoning and f"{form.reasoning.opening}...{form.reasoning.closing}",
+    )
 
 
 def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
@@ -44,7 +61,7 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
     if settings.tokenizer:
         vocabulary = _named_vocabulary(settings.tokenizer)
         if files.gguf:
-            eos_ids = list(gguf.gguf_token_ids(files.gguf.metadata, gguf.ENDING_NAMES).values())
+            eos_ids = gguf.gguf_eos_ids(files.gguf.metadata)
             templates = vocabulary.templates or gguf.gguf_templates(files.gguf.metadata)
             vocabulary = dataclasses.replace(vocabulary, templates=templates)
         elif not vocabulary.templates:

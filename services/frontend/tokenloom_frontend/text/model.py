@@ -1,27 +1,30 @@
 """All that the rest of the frontend needs to know about text. Bad input raises RequestError."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import bad_field
-from tokenloom_common.reasoning import Phase
-from tokenloom_frontend.text import grammar
-from tokenloom_frontend.text.chat.effort import EFFORTS
+from tokenloom_common.reasoning import Phase, ReasoningTags
 from tokenloom_frontend.text.chat.messages import text_of
 from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
+from tokenloom_frontend.text.formats.description import OutputFormat
+from tokenloom_frontend.text.formats.syntax import Syntax
+from tokenloom_frontend.text.grammars.constraints import constraint_lark
+from tokenloom_frontend.text.grammars.lark import packed
+from tokenloom_frontend.text.grammars.turns import turn_grammar
+from tokenloom_frontend.text.output.assembler import OutputSettings
 from tokenloom_frontend.text.output.fit import FitCompiler
-from tokenloom_frontend.text.output.pieces import OutputPieces, decode
+from tokenloom_frontend.text.output.pieces import decode, unfinished_character, visible_pieces
 from tokenloom_frontend.text.output.stop_strings import check_stop_strings
 from tokenloom_frontend.text.sampling_defaults import with_defaults
 from tokenloom_frontend.text.task import TextTask
-from tokenloom_frontend.text.tool_formats import THINK_CLOSING, THINK_OPENING
 from tokenloom_frontend.text.vocabulary.spellings import unescape
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 
-# Enough of a prompt's end to hold a reasoning tag and the whitespace after it.
-_TAIL_TOKENS = 16
+# Enough of a prompt's end to hold a marker of reasoning and the whitespace after it.
+_TAIL_TOKENS = 64
 
 
 class Encoded(NamedTuple):
@@ -41,8 +44,8 @@ class TextModel:
         recommended: common_pb2.Sampling,
     ) -> None:
         self._tokenizer = tokenizer = vocabulary.tokenizer
-        self._chats = chats
-        self._output = OutputPieces(tokenizer)
+        self._chats, self._recommended = chats, recommended
+        self._visible = visible_pieces(tokenizer)
         self._fits = FitCompiler(tokenizer)
         # Each id's bytes. Empty for those that the tokenizer lacks.
         self.pieces = tokenizer.pieces
@@ -53,23 +56,19 @@ class TextModel:
         # What the tokenizer puts after every text.
         self.trailing_ids = list(tokenizer.trailing_ids)
         self.config_digest = config_digest
-        self._reasons = chats.mentions_thinking or THINK_CLOSING.encode() in self.pieces
-        self._tag_ids = [self._ids_of_tag(tag) for tag in (THINK_OPENING, THINK_CLOSING)]
-        self._recommended = recommended
-        self._efforts = {effort: chats.effort_arguments(effort) for effort in EFFORTS}
+        self.analysis = chats.usual
+        syntax = chats.usual.syntax
         # What the text side adds to the executor's.
-        self.capabilities = [inference_pb2.CAPABILITY_NATIVE_TOOLS] * chats.takes_tools
-        self.capabilities += [inference_pb2.CAPABILITY_REASONING] * self._reasons
+        self.capabilities = [inference_pb2.CAPABILITY_NATIVE_TOOLS] * chats.usual.takes_tools
+        self.capabilities += [inference_pb2.CAPABILITY_REASONING] * bool(syntax.form.reasoning)
+        # Outside a chat, only reasoning is looked for.
+        only_reasoning = OutputFormat(reasoning=syntax.form.reasoning)
+        self._plain_syntax = Syntax(only_reasoning, syntax.atoms, tokenizer.spellings.ids)
+        self._byte_ids = {piece[0]: i for i, piece in enumerate(self._visible) if len(piece) == 1}
 
     def sampling(self, asked: common_pb2.Sampling) -> common_pb2.Sampling:
         """With `model_defaults` resolved."""
         return with_defaults(asked, self._recommended)
-
-    def effort_arguments(self, effort: str, field: str = "reasoning_effort") -> dict[str, Any]:
-        """The template arguments for one of OpenAI's levels. Empty if the template has none. Quick."""
-        if effort not in self._efforts:
-            raise bad_field(field, f"must be one of {', '.join(EFFORTS)}")
-        return dict(self._efforts[effort])
 
     def encode(self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None = None) -> Encoded:
         """Ids pass through unchecked. Text that can't fit `token_limit` may get CONTEXT_OVERFLOW unread."""
@@ -81,44 +80,52 @@ class TextModel:
         return self._tokenizer.encode([text], field, token_limit)
 
     def decode(self, ids: Sequence[int], keep_special: bool) -> str:
-        text = decode(self.pieces if keep_special else self._output.visible, ids)
+        text = decode(self.pieces if keep_special else self._visible, ids)
         # After a BOS, the first space is the tokenizer's own. Anywhere else, it may be the text's.
         bos = list(self._tokenizer.leading_ids)
         whole = self._tokenizer.adds_space and bos and list(ids[: len(bos)]) == bos
         return text.removeprefix(" ") if whole else text
 
-    def prepare(self, request: inference_pb2.GenerateRequest, token_limit: int) -> TextTask:
-        """Checks and uses `prompt`, `constraint`, `stopping.strings` and `stopping.min_tokens`."""
-        stop_strings = check_stop_strings(request.stopping.strings)
-        lark = grammar.constraint_grammar(request.constraint)
+    def prepare(self, request: inference_pb2.GenerateRequest, token_limit: int, tenant: str = "") -> TextTask:
+        """Checks and uses `prompt`, `constraint`, the stop strings, `min_tokens` and the reasoning limit."""
+        asked, stopping = request.prompt.chat, request.stopping
+        stop_strings = check_stop_strings(stopping.strings)
+        lark = constraint_lark(request.constraint, self._plain_syntax.atoms.tokens)
         ids, chat = self._encode(request.prompt, "prompt", token_limit)
-        fit = self._fits.at_start(lark) if lark and stop_strings else None
+        syntax = chat.analysis.syntax if chat else self._plain_syntax
+        offered = chat.tools if chat and asked.tool_mode != inference_pb2.TOOL_MODE_NONE else []
+        tools = {tool["function"]["name"]: tool["function"]["parameters"] for tool in offered}
+        parallel = syntax.form.parallel and (
+            asked.parallel_tool_calls or not asked.HasField("parallel_tool_calls")
+        )
+        grammar = turn_grammar(lark, asked, tools, syntax, parallel)
 
-        asked = request.prompt.chat
-        functions = [tool["function"] for tool in chat.tools] if chat else []
-        if asked.tool_name or asked.tool_mode == inference_pb2.TOOL_MODE_REQUIRED:
-            if lark:
-                raise bad_field("constraint", "can't be combined with a required or named tool")
-            forced = [function for function in functions if asked.tool_name in ("", function["name"])]
-            special_ids = self._tokenizer.spellings.ids
-            lark = grammar.tool_grammar(forced, self._chats.tool_format, not asked.tool_name, special_ids)
-        elif asked.tool_mode == inference_pb2.TOOL_MODE_NONE:
-            functions = []
-
-        phase = self._first_phase(ids, asked, chat, constrained=bool(lark))
-        start_ids, end_ids = self._tag_ids
-        reasoning = executor_pb2.Reasoning(start_ids=start_ids, end_ids=end_ids, open=phase is Phase.THINKING)
+        phase = self._first_phase(ids, asked, chat, syntax, constrained=bool(grammar))
+        opening, closing = syntax.text(syntax.reasoning.opening), syntax.text(syntax.reasoning.closing)
+        output = OutputSettings(
+            pieces=self._visible,
+            partial=unfinished_character(self.pieces, ids),
+            syntax=syntax,
+            tags=ReasoningTags(opening, closing, skips_spaces=not grammar),
+            phase=phase,
+            tools=tools,
+            parallel=parallel,
+            stop_strings=stop_strings,
+            fit=self._fits.at_start(packed(lark), tenant) if lark and stop_strings else None,
+            min_tokens=stopping.min_tokens,
+        )
+        limit = stopping.max_reasoning_tokens if stopping.HasField("max_reasoning_tokens") else None
+        limited = limit is not None and (syntax.form.reasoning or phase is Phase.THINKING)
         return TextTask(
             prompt=ids,
-            grammar=lark,
-            reasoning=reasoning if lark and phase is not Phase.ANSWER else None,
-            pieces=self._output,
-            phase=phase,
-            tool_format=self._chats.tool_format,
-            tool_names=frozenset(function["name"] for function in functions),
-            stop_strings=stop_strings,
-            fit=fit,
-            min_tokens=request.stopping.min_tokens,
+            grammar=grammar,
+            reasoning=self._reasoning(syntax, phase, limit)
+            if phase is not Phase.ANSWER and (grammar or limited)
+            else None,
+            turn_end_ids=frozenset(
+                syntax.atoms.tokens[end] for end in syntax.form.turn_ends if end in syntax.atoms.tokens
+            ),
+            output=output,
         )
 
     def _encode(
@@ -136,34 +143,53 @@ class TextModel:
                 return ids if ids[-len(trailing) :] == trailing else ids + trailing, None
             case "chat":
                 chat = self._chats.render(prompt.chat, f"{field}.chat")
-                split = tokenizer.spellings.split(chat.escaped)
+                split = tokenizer.structure.split(chat.escaped)
                 parts = [unescape(part) if isinstance(part, str) else part for part in split]
-                return tokenizer.encode(parts, f"{field}.chat", token_limit), chat
+                return tokenizer.encode(parts, f"{field}.chat", token_limit, guarded=True), chat
         raise bad_field(field, "must hold text, tokens or a chat")
 
     def _first_phase(
-        self, ids: list[int], asked: inference_pb2.Chat, chat: RenderedChat | None, constrained: bool
+        self,
+        ids: list[int],
+        asked: inference_pb2.Chat,
+        chat: RenderedChat | None,
+        syntax: Syntax,
+        constrained: bool,
     ) -> Phase:
+        markers, reasons = syntax.reasoning, syntax.form.reasoning is not None
         tail = decode(self.pieces, ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK_OPENING):
+        if tail.endswith(markers.opening):
             return Phase.THINKING
         if asked.continue_last_message and (begun := text_of(asked.messages[-1]).lstrip()):
-            still_open = begun.startswith(THINK_OPENING) and THINK_CLOSING not in begun
+            still_open = begun.startswith(markers.opening) and markers.closing not in begun
             return Phase.THINKING if still_open else Phase.ANSWER
-        if tail.endswith(THINK_CLOSING):
+        if tail.endswith(markers.closing) and not markers.starts_turns:
             return Phase.ANSWER
         # A constraint lets only a model that is known to reason, and hasn't been told not to, put it off.
         if constrained:
-            thinks = self._reasons and not (chat and chat.variables.get("enable_thinking") is False)
-        else:
-            thinks = self._reasons or chat is not None
-        return Phase.UNDECIDED if thinks else Phase.ANSWER
+            told_not_to = chat and any(
+                chat.variables.get(name) is False for name in ("enable_thinking", "thinking")
+            )
+            return Phase.UNDECIDED if reasons and not told_not_to else Phase.ANSWER
+        return Phase.UNDECIDED if reasons or chat else Phase.ANSWER
 
-    def _ids_of_tag(self, tag: str) -> list[int]:
-        """Ids whose bytes are exactly the tag's, which encoding it alone may not give."""
-        if tag.encode() in self.pieces:
-            return [self.pieces.index(tag.encode())]
-        ids = self._tokenizer.encode([tag], "tag")
-        if decode(self.pieces, ids) == tag:
+    def _reasoning(self, syntax: Syntax, phase: Phase, limit: int | None) -> executor_pb2.Reasoning:
+        tokens = syntax.atoms.tokens
+        opening, closing = (
+            syntax.atoms.runs(syntax.reasoning.opening),
+            syntax.atoms.runs(syntax.reasoning.closing),
+        )
+        return executor_pb2.Reasoning(
+            start_ids=[i for run in opening for i in ([tokens[run]] if run in tokens else self._spell(run))],
+            end_ids=[i for run in closing for i in ([tokens[run]] if run in tokens else self._spell(run))],
+            marker_ids=sorted({tokens[run] for run in opening + closing if run in tokens}),
+            open=phase is Phase.THINKING,
+            max_tokens=limit,
+        )
+
+    def _spell(self, text: str) -> list[int]:
+        """Ids whose bytes are exactly the text's, which encoding it alone may not give."""
+        ids = self._tokenizer.encode([text], "marker", guarded=True)
+        if decode(self.pieces, ids) == text:
             return ids
-        return [self.pieces.index(bytes([byte])) for byte in tag.encode() if bytes([byte]) in self.pieces]
+        return [self._byte_ids[byte] for byte in text.encode() if byte in self._byte_ids]

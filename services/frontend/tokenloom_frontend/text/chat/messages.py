@@ -8,6 +8,8 @@ from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.json_fields import object_field
 
+# Each of the names under which templates look for earlier reasoning.
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought")
 USUAL_ROLES = ("system", "user", "assistant", "tool")
 # Templates and tool formats write these unquoted, even inside the spelling of a special token.
 _ROLE = re.compile(r"[\w.-]{1,64}")
@@ -78,7 +80,7 @@ def _read_message(source: inference_pb2.ChatMessage, field: str) -> Message:
         if getattr(source, name) and role != owner and role in USUAL_ROLES:
             raise bad_field(f"{field}.{name}", f"belongs in a message of the role {owner}, not {role}")
     if source.reasoning:
-        message["reasoning_content"] = message["thinking"] = source.reasoning
+        message |= dict.fromkeys(REASONING_FIELDS, source.reasoning)
     if source.tool_call_id:
         message["tool_call_id"] = source.tool_call_id
     if source.tool_calls:

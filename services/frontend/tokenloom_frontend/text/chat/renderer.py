@@ -1,49 +1,67 @@
 """Renders a Chat with the model's template."""
 
 import functools
+import json
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text.chat import tool_fallback
-from tokenloom_frontend.text.chat.effort import effort_arguments
+from tokenloom_frontend.text.chat.analysis import Analyser, Analysis
+from tokenloom_frontend.text.chat.effort import EFFORTS, effort_arguments
 from tokenloom_frontend.text.chat.messages import USUAL_ROLES, Message, read_chat
+from tokenloom_frontend.text.chat.probes import QUESTION, Probes, answering, calling
 from tokenloom_frontend.text.chat.template import Template
-from tokenloom_frontend.text.tool_formats import HERMES, choose_format
+from tokenloom_frontend.text.formats.atoms import Atoms
+from tokenloom_frontend.text.formats.response_template import declared_format
+from tokenloom_frontend.text.vocabulary.spellings import Spellings
 from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 
 # Put through a template to see whether, and where, it comes out.
 _PROBE = "probe5f0c1e9b7d"
 _USER_TURN = {"role": "user", "content": "?"}
+# A longer variable is data, such as documents, and not a setting that could change the format.
+_MAX_SETTING_CHARS = 64
 
 
 @dataclass(frozen=True)
 class RenderedChat:
-    # With the breaks that keep users' text from spelling special tokens.
+    # With the breaks that keep users' text from spelling the template's tokens.
     escaped: str
     tools: list[dict[str, Any]]
     variables: dict[str, Any]
+    analysis: Analysis
 
 
 class ChatRenderer:
     def __init__(self, vocabulary: Vocabulary, tool_format: str) -> None:
-        self._spellings = vocabulary.tokenizer.spellings
+        tokenizer = self._tokenizer = vocabulary.tokenizer
         self._named_tokens = vocabulary.named_tokens
-        sources = vocabulary.templates
-        templates = {n: Template(sources[n], self._spellings) for n in {"default", "tool_use"} & {*sources}}
+        sources, special = vocabulary.templates, tokenizer.spellings.ids
+        templates = {
+            n: Template(sources[n], lambda: tokenizer.structure) for n in {"default", "tool_use"} & {*sources}
+        }
         self._plain = templates.get("default")
         self._for_tools = templates.get("tool_use", self._plain)
-        self.mentions_thinking = any("think>" in template.source for template in templates.values())
-
-        source = self._for_tools.source if self._for_tools else ""
-        form = choose_format(tool_format, source)
-        self.tool_format = form or HERMES
-        tool = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        # A template that teaches the model a format that we can't parse isn't given the tools.
-        self.takes_tools = bool(form) and self._shows([_USER_TURN], [{"type": "function", "function": tool}])
-        self._knows_format = bool(form)
+        self._analyser = Analyser(
+            atoms=Atoms(special | tokenizer.added_markers),
+            special=special,
+            eos={
+                spelling
+                for spelling, i in (special | tokenizer.added_markers).items()
+                if i in vocabulary.eos_ids
+            },
+            override=tool_format,
+            declared=declared_format(vocabulary.response_template),
+        )
+        self._efforts = {effort: self._effort_arguments(effort) for effort in EFFORTS}
+        self._analysis = functools.lru_cache(maxsize=64)(self._analyse)
         self._shows_role = functools.lru_cache(maxsize=256)(self._probe_role)
+        self._own_spellings = functools.lru_cache(maxsize=64)(self._spellings_for_assistant)
+        # With no variables set.
+        self.usual = self._analysis(self._for_tools, "{}")
+        tokenizer.protect(self._structure(list(templates.values())))
 
     def render(self, chat: inference_pb2.Chat, field: str) -> RenderedChat:
         messages, tools, variables = read_chat(chat, field)
@@ -54,60 +72,132 @@ class ChatRenderer:
             if message["role"] not in USUAL_ROLES and not self._shows_role(message["role"]):
                 problem = f"is {message['role']!r}, which the chat template has no place for"
                 raise bad_field(f"{field}.messages[{index}].role", problem)
+        variables = self._with_effort(variables)
+        guarded = self._tokenizer.structure
+        settings = _settings(variables, guarded)
 
-        template = self._for_tools if tools and self.takes_tools else self._plain
-        if not (self._knows_format and template and "tool_calls" in template.source):
-            messages = tool_fallback.inline_calls(messages, self.tool_format)
-        if tools and not self.takes_tools:
-            has_system = self._shows_role("system")
-            messages = tool_fallback.describe_tools(messages, tools, self.tool_format, has_system)
-        messages = self._escape(messages)
+        template = (
+            self._for_tools
+            if tools and self._analysis(self._for_tools, settings).takes_tools
+            else self._plain
+        )
+        analysis = self._analysis(template, settings)
+        form, own = analysis.syntax.form.calls[0], self._own_spellings(analysis)
+        messages = [_escape_message(message, guarded, own) for message in messages]
+        offered = _escape(tools, guarded)
+        if not analysis.takes_calls:
+            messages = tool_fallback.inline_calls(messages, form)
+        if tools and not analysis.takes_tools:
+            messages, offered = (
+                tool_fallback.describe_tools(messages, offered, form, self._shows_role("system")),
+                [],
+            )
         if chat.continue_last_message:
             messages[-1]["content"] += f"{_PROBE} "
-        extra = self._escape(variables) | {"add_generation_prompt": not chat.continue_last_message}
-        text = self._run(messages, self._escape(tools) if self.takes_tools else [], extra)
+        extra = _escape(variables, own) | {"add_generation_prompt": not chat.continue_last_message}
+        text = self._run(template, analysis.shape.adapt(messages), offered, extra)
         if chat.continue_last_message:
             text, found, rest = text.rpartition(_PROBE)
             if not found:
                 raise RequestError("TEMPLATE", "the chat template leaves out the message to continue")
             # A template that trims the space after the probe would have trimmed the message's own.
             text = text if rest.startswith(" ") else text.rstrip()
-        return RenderedChat(text, tools, variables)
-
-    def effort_arguments(self, effort: str) -> dict[str, Any]:
-        def renders(variables: dict[str, Any]) -> bool:
-            try:
-                return bool(self._run([_USER_TURN], [], variables | {"add_generation_prompt": True}))
-            except RequestError:
-                return False
-
-        return effort_arguments(effort, self._plain.source if self._plain else "", renders)
+        return RenderedChat(text, tools, variables, analysis)
 
     def drops_messages(self) -> bool:
         """Whether a question is missing from its own prompt. A template that raises may only want more."""
-        try:
-            return _PROBE not in self._run([_USER_TURN | {"content": _PROBE}], [], {})
-        except RequestError:
-            return False
+        text = self._probes(self._plain, {}).whole()
+        return QUESTION not in text and (bool(text) or self._renders([_USER_TURN], {}) is not None)
 
-    def _run(self, messages: list[Message], tools: list[dict[str, Any]], extra: dict[str, Any]) -> str:
-        template = self._for_tools if tools else self._plain
+    def _run(
+        self, template: Template | None, messages: list[Message], tools: list[Message], extra: dict[str, Any]
+    ) -> str:
         variables = {"messages": messages, "tools": tools or None, "documents": None}
         return template.render(self._named_tokens | variables | extra) if template else ""
 
-    def _shows(self, messages: list[Message], tools: list[dict[str, Any]]) -> bool:
+    def _renders(self, messages: list[Message], variables: dict[str, Any]) -> str | None:
         try:
-            return _PROBE in self._run(messages, tools, {"add_generation_prompt": True})
+            return self._run(self._plain, messages, [], variables | {"add_generation_prompt": True})
         except RequestError:
-            return False
+            return None
+
+    def _probes(self, template: Template | None, variables: dict[str, Any]) -> Probes:
+        return Probes(functools.partial(self._run, template), variables)
+
+    def _analyse(self, template: Template | None, settings: str) -> Analysis:
+        probes = self._probes(template, json.loads(settings))
+        return self._analyser.analyse(template.source if template else "", probes, self._efforts["high"])
+
+    def _effort_arguments(self, effort: str) -> dict[str, Any]:
+        source = self._plain.source if self._plain else ""
+        return effort_arguments(effort, source, lambda each: self._renders([_USER_TURN], each) is not None)
+
+    def _with_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """One of OpenAI's levels is put in the template's own words."""
+        if (effort := variables.get("reasoning_effort")) not in EFFORTS:
+            return variables
+        return self._efforts[effort] | {
+            name: value for name, value in variables.items() if name != "reasoning_effort"
+        }
 
     def _probe_role(self, role: str) -> bool:
         message = {"role": role, "content": _PROBE}
-        return self._shows([message, _USER_TURN], []) or self._shows([_USER_TURN, message], [])
+        return any(
+            _PROBE in (self._renders(turns, {}) or "")
+            for turns in ([message, _USER_TURN], [_USER_TURN, message])
+        )
 
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._escape(item) for item in value]
-        return self._spellings.escape(value) if isinstance(value, str) else value
+    def _structure(self, templates: list[Template]) -> list[str]:
+        """The added tokens that a template writes. It may put one together from parts."""
+        texts = [template.source for template in templates]
+        if self._tokenizer.added_markers:
+            probes = self._probes(self._for_tools, self._efforts["high"]).fitted()
+            result = {"role": "tool", "content": "?", "tool_call_id": calling({})["tool_calls"][0]["id"]}
+            texts += [
+                probes.whole(answering(thinks=True)),
+                probes.whole(calling({"key_a": "?"}), result, prompt=True),
+            ]
+        text, markers = "\n".join(texts), self.usual.syntax.stand_ins
+        return [
+            name
+            for name, token_id in self._tokenizer.added_markers.items()
+            if name in text or token_id in markers
+        ]
+
+    def _spellings_for_assistant(self, analysis: Analysis) -> Spellings:
+        """Its earlier turns, and template arguments, may hold the markers of its own reasoning and calls."""
+        special, syntax = self._tokenizer.spellings.ids, analysis.syntax
+        ends = {*self._analyser.eos, *syntax.form.turn_ends}
+        own = {
+            i
+            for name, i in self._tokenizer.added_markers.items()
+            if i in syntax.stand_ins and name not in ends
+        }
+        return Spellings(
+            special | {name: i for name, i in self._tokenizer.structure.ids.items() if i not in own}
+        )
+
+
+def _settings(variables: dict[str, Any], spellings: Spellings) -> str:
+    """The variables that could change the format, as a key."""
+    small = {
+        name: value
+        for name, value in variables.items()
+        if isinstance(value, int | float | None)
+        or (isinstance(value, str) and len(value) <= _MAX_SETTING_CHARS)
+    }
+    return json.dumps(_escape(small, spellings), sort_keys=True)
+
+
+def _escape_message(message: Message, guarded: Spellings, own: Spellings) -> Message:
+    content = (own if message["role"] == "assistant" else guarded).escape(message["content"])
+    escaped: Message = _escape(message | {"content": ""}, guarded)
+    return escaped | {"content": content}
+
+
+def _escape(value: Any, spellings: Spellings) -> Any:
+    if isinstance(value, dict):
+        return {spellings.escape(key): _escape(item, spellings) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item, spellings) for item in value]
+    return spellings.escape(value) if isinstance(value, str) else value

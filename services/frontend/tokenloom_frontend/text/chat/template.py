@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -23,7 +23,8 @@ _MAX_INTEGER_BITS = 65_536
 
 
 class Template:
-    def __init__(self, source: str, spellings: Spellings) -> None:
+    def __init__(self, source: str, spellings: Callable[[], Spellings]) -> None:
+        """`spellings` gives the tokens that users' text mustn't spell."""
         self.source = source
         sandbox = _Sandbox(spellings)
         try:
@@ -48,7 +49,7 @@ class Template:
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**"])
 
-    def __init__(self, spellings: Spellings) -> None:
+    def __init__(self, spellings: Callable[[], Spellings]) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
         self._spellings = spellings
         self.filters.update(tojson=_to_json, replace=self._replace, _timed=_timed, _sized=_sized)
@@ -75,8 +76,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         text, old, new = str(text), str(old), str(new)
         _check_size(len(text) + text.count(old) * (len(new) - len(old)))
         replaced: str = text.replace(old, new, -1 if count is None else count)
-        own = self._spellings.found_in(text) or self._spellings.found_in(new)
-        return replaced if own else self._spellings.break_up(replaced)
+        spellings = self._spellings()
+        return (
+            replaced if spellings.found_in(text) or spellings.found_in(new) else spellings.break_up(replaced)
+        )
 
 
 class _GenerationTag(Extension):

@@ -4,11 +4,11 @@ import json
 from typing import Any
 
 from tokenloom_frontend.text.chat.messages import Message
-from tokenloom_frontend.text.tool_formats import ToolFormat
+from tokenloom_frontend.text.formats.description import CallFormat
 
 
 def describe_tools(
-    messages: list[Message], tools: list[dict[str, Any]], form: ToolFormat, has_system: bool
+    messages: list[Message], tools: list[dict[str, Any]], form: CallFormat, has_system: bool
 ) -> list[Message]:
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     example = form.write([{"name": "function_name", "arguments": {"argument_name": "value"}}])
@@ -24,7 +24,7 @@ def describe_tools(
     return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]
 
 
-def inline_calls(messages: list[Message], form: ToolFormat) -> list[Message]:
+def inline_calls(messages: list[Message], form: CallFormat) -> list[Message]:
     """Results in a row, and a question after them, become one user message: many templates want turns."""
     inlined: list[Message] = []
     after_result = False

@@ -1,21 +1,28 @@
 """Tells whether an answer's text so far satisfies its constraint, which is where a stop string may cut it."""
 
-import llguidance
+from concurrent.futures import Future
+from functools import cached_property
 
-from tokenloom_common.grammars import SPECIAL_MARK, GrammarCompiler, new_matcher
+from llguidance import LLMatcher
+
+from tokenloom_common.grammars import SPECIAL_MARK, GrammarCompiler
 from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer
 
 
 class Fit:
     """One choice's text, matched byte by byte, since a stop string can start inside a token."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, first_byte_id: int) -> None:
-        self._matcher, self._first_byte_id = matcher, first_byte_id
+    def __init__(self, compiled: Future[LLMatcher], first_byte_id: int) -> None:
+        self.compiled, self._first_byte_id = compiled, first_byte_id
         # The text can leave the grammar: it lacks any special token or tool call that the grammar has.
         self._astray = False
 
-    def fork(self) -> "Fit":
-        return Fit(self._matcher.deep_copy(), self._first_byte_id)
+    def for_another_choice(self) -> "Fit":
+        return Fit(self.compiled, self._first_byte_id)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        return self.compiled.result().deep_copy()
 
     def advance(self, text: str) -> None:
         ids = [self._first_byte_id + byte for byte in text.encode()]
@@ -37,6 +44,6 @@ class FitCompiler:
             lambda: [special.get(i, b"") for i in range(count)] + [bytes([byte]) for byte in range(256)]
         )
 
-    def at_start(self, grammar: str) -> Fit:
-        """Blocks while the grammar compiles, and raises BAD_CONSTRAINT."""
-        return Fit(new_matcher(self._compiler.submit(grammar)), self._count)
+    def at_start(self, grammar: str, tenant: str) -> Fit:
+        """Returns at once. The Fit blocks if it is used before it is `compiled`."""
+        return Fit(self._compiler.submit(grammar, tenant), self._count)

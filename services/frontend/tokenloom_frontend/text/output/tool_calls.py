@@ -1,12 +1,20 @@
-"""The stage that takes tool calls out of the answer."""
+"""The stage that takes tool calls, and the markers around an answer, out of the text."""
 
 import contextlib
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from tokenloom_frontend.text.formats.syntax import CallSyntax, Syntax
 from tokenloom_frontend.text.json_fields import parse_json
-from tokenloom_frontend.text.output.char_reader import SPACES, CharReader, MismatchError, Reading
-from tokenloom_frontend.text.tool_formats import ARGUMENTS_MARK, CALL_ID_MARK, MISTRAL, ToolFormat
+from tokenloom_frontend.text.output.literals import LiteralReader
+from tokenloom_frontend.text.output.pairs import PairReader
+from tokenloom_frontend.text.output.reader import SPACES, MismatchError, Reader, Reading, Sink
+
+_SEPARATORS = re.compile(r"[ \t\r\n,]{0,64}")
+_AFTER_BARE_CALL = re.compile(r"[ \t\r\n,;]{0,64}")
+_ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 @dataclass
@@ -17,151 +25,210 @@ class CallDelta:
     arguments: list[str] = field(default_factory=list)
 
 
+class _OneCallTooManyError(Exception):
+    pass
+
+
 class ToolCallParser:
     """A call begins once its name is whole. What looked like one until then goes back to the text."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str], marker: Callable[[str], str]) -> None:
-        """`marker` gives the text in which a tag arrives."""
-        self._form, self._names, self._marker = form, names, marker
-        self._opening, self._closing = marker(form.opening), marker(form.closing)
-        self._reader = CharReader()
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Any], parallel: bool = True) -> None:
+        """`tools` has each tool's schema. With none, only the markers around the answer are taken out."""
+        self._syntax, self._tools, self._parallel = syntax, tools, parallel
+        self._reader = Reader()
+        self._literals = LiteralReader(self._reader, syntax.clean)
         self._text: list[str] = []
-        self._begun = 0
-        self._ended = 0
-        # Whether the characters that the reader holds belong to a call that has begun.
-        self._inside = False
+        self._arguments: list[str] = []
+        self.begun = self._whole = 0
         self.deltas: list[CallDelta] = []
+        self.afterthoughts: list[str] = []
+        # Set when a second call begins where only one may come. Nothing after that is read.
+        self.is_full = False
         self._parser = self._parse()
-        next(self._parser)
 
     @property
     def has_whole_calls(self) -> bool:
-        return 0 < self._ended == self._begun
+        """Whether there are calls, and a later request could send every one of them back."""
+        return 0 < self._whole == self.begun
 
-    def feed(self, text: str) -> str:
+    def feed(self, text: str, last: bool = False) -> str:
         """Returns the text that is settled, and adds to `deltas`."""
-        for char in text:
-            self._parser.send(char)
+        self._reader.feed(text, last)
+        try:
+            next(self._parser, None)
+        except _OneCallTooManyError:
+            self.is_full = True
         settled = "".join(self._text)
         self._text.clear()
         return settled
 
-    def flush(self) -> str:
-        self._parser.close()
-        return "" if self._inside else "".join(self._reader.held)
-
     def _parse(self) -> Reading[None]:
-        reader = self._reader
-        may_be_bare = self._form.bare
-        while True:
-            char = yield from reader.peek()
-            if char == self._opening[0] or (may_be_bare and char == "{"):
-                with contextlib.suppress(MismatchError):
-                    if announced := char != "{":
-                        yield from reader.expect(self._opening)
-                    while (yield from self._calls(announced)):
-                        pass
-                may_be_bare = self._form.bare and self._inside
-            else:
-                reader.pop()
-                may_be_bare = may_be_bare and char in SPACES
-            if not self._inside:
-                self._text += reader.held
-            reader.held.clear()
-            self._inside = False
+        reader, syntax = self._reader, self._syntax
+        # Whether only whitespace has come since the start, or since a call.
+        fresh, gap = True, SPACES
+        while (yield from reader.peek() if fresh else reader.until(syntax.first_chars, self._text.append)):
+            spaces = (yield from reader.span(gap)) if fresh else ""
+            begun, reader.record = self.begun, []
+            try:
+                if call := (yield from self._calls(fresh)):
+                    fresh, gap = True, _AFTER_BARE_CALL if call.bare else SPACES
+                    continue
+                if (yield from self._marker(fresh)):
+                    continue
+            except MismatchError:
+                pass
+            # After a broken call, the record is only what followed its name, and is in its arguments.
+            if self.begun == begun or reader.record is not None:
+                record, reader.record = "".join(reader.record or ()), None
+                self._text.append(("" if self.begun else spaces) + (record or reader.take(1)))
+            fresh = False
 
-    def _calls(self, announced: bool) -> Reading[bool]:
-        """Reads on from the opening. True if it has read another opening too."""
-        reader = self._reader
-        char = yield from reader.skip()
-        if self._form.opening != MISTRAL.opening or char == "{":
-            yield from self._call_object(announced)
-        elif char == "[":
-            yield from self._call_list()
-        else:
-            yield from self._named_call()
-        char = yield from reader.skip(SPACES + ";," if self._form.bare else SPACES)
-        if self._closing and char == self._closing[0]:
-            reader.pop()
-            # Models also leave the closing tag out, so what starts as one may be the next call, or text.
-            if char == self._opening[0] and (yield from reader.peek()) != self._closing[1]:
-                reader.held, self._inside = [char], False
-                yield from reader.expect(self._opening[1:])
+    def _marker(self, fresh: bool) -> Reading[bool]:
+        reader, syntax = self._reader, self._syntax
+        reader.record = None
+        if syntax.afterthought and (yield from reader.accept(syntax.afterthought[0])):
+            while (yield from reader.until(syntax.first_chars, self.afterthoughts.append)):
+                if (yield from reader.accept(syntax.afterthought[1])):
+                    break
+                self.afterthoughts.append(reader.take(1))
+            return True
+        for pattern in syntax.lead_ins * fresh + syntax.silent:
+            if (yield from reader.accept(pattern)):
                 return True
-            yield from reader.expect(self._closing[1:])
-            yield from reader.skip()
         return False
 
-    def _call_list(self) -> Reading[None]:
-        yield from self._reader.expect("[")
-        while (yield from self._reader.skip(SPACES + ",")) != "]":
-            yield from self._call_object(announced=True)
-        if not self._inside:
-            raise MismatchError
-        self._reader.pop()
-
-    def _named_call(self) -> Reading[None]:
+    def _calls(self, fresh: bool) -> Reading[CallSyntax | None]:
+        """Reads a row of calls, if one starts here."""
         reader = self._reader
-        name = yield from reader.word()
-        id_mark, arguments_mark = self._marker(CALL_ID_MARK), self._marker(ARGUMENTS_MARK)
-        if id_mark != CALL_ID_MARK and (yield from reader.peek()) == id_mark:
-            reader.pop()
-            yield from reader.word()
-        if (yield from reader.peek()) != "{":
-            yield from reader.expect(arguments_mark)
-        self._begin(name, announced=True)
-        yield from reader.skip()
-        yield from self._arguments(self._add_arguments)
-        self._ended += 1
+        for call in self._syntax.calls if self._tools else ():
+            if (fresh or not call.bare) and (yield from self._call(call, call.first)):
+                reader.record = []
+                while (yield from self._call(call, call.later)):
+                    reader.record = []
+                reader.record = None
+                # Models also leave closing markers out.
+                for chunk in call.closing:
+                    if not (yield from reader.accept(chunk)):
+                        reader.drop_unfinished(chunk)
+                        break
+                return call
+        return None
 
-    def _call_object(self, announced: bool) -> Reading[None]:
+    def _call(self, call: CallSyntax, start: Any) -> Reading[bool]:
+        reader = self._reader
+        found = yield from reader.ahead(start)
+        if not found or not (call.form.keys or call.announced or found["name"] in self._tools):
+            return False
+        reader.read(found)
+        if call.form.keys:
+            yield from self._object(call.form.keys, call.announced)
+        else:
+            self._begin(found["name"])
+            if call.form.pairs:
+                pairs = PairReader(reader, call, self._syntax.clean, self._add_arguments)
+                yield from pairs.read(self._tools.get(found["name"], {}))
+            else:
+                yield from reader.span(SPACES)
+                yield from self._json_arguments(self._add_arguments)
+        with contextlib.suppress(ValueError):
+            self._whole += isinstance(parse_json("".join(self._arguments)), dict)
+        return True
+
+    def _object(self, keys: tuple[str, str], announced: bool) -> Reading[None]:
+        """Reads on from the brace that opens a call."""
         reader = self._reader
         named = has_arguments = False
         early: list[str] = []
-        yield from reader.expect("{")
-        while (char := (yield from reader.skip(SPACES + ","))) != "}":
-            if char != '"':
+        while True:
+            yield from reader.span(_SEPARATORS)
+            if (char := (yield from reader.peek())) == "}" and named:
+                break
+            if char not in ('"', "'"):
                 raise MismatchError
-            key = yield from reader.json_value()
-            yield from reader.skip()
-            yield from reader.expect(":")
-            yield from reader.skip()
-            if key == '"name"' and not named:
-                self._begin(_string((yield from reader.json_value())), announced)
+            key = _string((yield from self._literals.whole()))
+            yield from reader.span(SPACES)
+            if (yield from reader.peek()) != ":":
+                raise MismatchError
+            reader.take(1)
+            yield from reader.span(SPACES)
+            if key == keys[0] and not named:
+                name = _string((yield from self._literals.whole()))
+                if not (name if announced else name in self._tools):
+                    raise MismatchError
+                self._begin(name)
                 self._add_arguments("".join(early))
                 named = True
-            elif key in ('"arguments"', '"parameters"') and not has_arguments:
-                yield from self._arguments(self._add_arguments if named else early.append)
+            elif key in (keys[1], *_ARGUMENT_KEYS) and not has_arguments:
+                yield from self._json_arguments(self._add_arguments if named else early.append)
                 has_arguments = True
+            elif named or announced or key in ("type", "id"):
+                yield from self._literals.whole()
             else:
-                yield from reader.json_value()
-        if not named:
-            raise MismatchError
-        reader.pop()
+                raise MismatchError
+        reader.take(1)
         if not has_arguments:
             self._add_arguments("{}")
-        self._ended += 1
 
-    def _arguments(self, add: Callable[[str], None]) -> Reading[None]:
+    def _json_arguments(self, add: Sink) -> Reading[None]:
         if (yield from self._reader.peek()) == "{":
-            yield from self._reader.json_value(add)
+            yield from self._literals.read(add)
         else:
             # Models also write null, or an object inside a string.
-            value = yield from self._reader.json_value()
+            value = yield from self._literals.whole()
             add("{}" if value == "null" else _string(value) or "{}")
 
-    def _begin(self, name: str, announced: bool) -> None:
-        # Unannounced JSON with a "name" may well be the answer itself.
-        if not name or not (announced or name in self._names):
-            raise MismatchError
-        self.deltas.append(CallDelta(self._begun, name))
-        self._begun += 1
-        self._inside = True
+    def _begin(self, name: str) -> None:
+        if self.begun and not self._parallel:
+            raise _OneCallTooManyError
+        self.deltas.append(CallDelta(self.begun, name))
+        self.begun += 1
+        self._arguments, self._reader.record = [], None
 
     def _add_arguments(self, text: str) -> None:
         if not self.deltas:
-            self.deltas.append(CallDelta(self._begun - 1))
+            self.deltas.append(CallDelta(self.begun - 1))
         self.deltas[-1].arguments.append(text)
+        self._arguments.append(text)
+
+
+class CallsInReasoning:
+    """A model may forget to close its reasoning, and end it with calls. They are held until that is known."""
+
+    def __init__(self, syntax: Syntax, tools: Mapping[str, Any], parallel: bool) -> None:
+        self._arguments = syntax, tools, parallel
+        self._starts = [call.first for call in syntax.calls if not call.bare]
+        self._first_chars = syntax.first_chars
+        self._held: list[str] = []
+        self.parser: ToolCallParser | None = None
+
+    def feed(self, text: str) -> str:
+        """Returns what is reasoning for certain."""
+        settled = []
+        while text:
+            if self.parser is None:
+                found = self._first_chars.search(text)
+                start = found.start() if found else len(text)
+                settled.append(text[:start])
+                if not (text := text[start:]):
+                    break
+                if not any(pattern.match(text, partial=True) for pattern in self._starts):
+                    settled.append(text[0])
+                    text = text[1:]
+                    continue
+                self.parser = ToolCallParser(*self._arguments)
+            # Up to where another call could start, since this one may turn out to be none.
+            found = self._first_chars.search(text, 1)
+            end = found.start() if found else len(text)
+            self._held.append(text[:end])
+            if self.parser.feed(text[:end]).strip():
+                settled.append(self.release())
+            text = text[end:]
+        return "".join(settled)
+
+    def release(self) -> str:
+        """What is held was only reasoning."""
+        held, self._held, self.parser = "".join(self._held), [], None
+        return held
 
 
 def _string(source: str) -> str:

@@ -38,7 +38,8 @@ def configured(vocabulary: Vocabulary, files: ModelFiles) -> Vocabulary:
         if len(ids) == 1:
             eos_ids = ids + eos_ids
     templates = folder_templates(files) or vocabulary.templates
-    return Vocabulary(vocabulary.tokenizer, eos_ids, vocabulary.named_tokens | named, templates)
+    named = vocabulary.named_tokens | named
+    return Vocabulary(vocabulary.tokenizer, eos_ids, named, templates, config.get("response_template"))
 
 
 def folder_templates(files: ModelFiles) -> dict[str, str]:

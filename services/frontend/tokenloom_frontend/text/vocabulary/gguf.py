@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tokenloom_frontend.text.vocabulary import patterns
 from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
@@ -17,8 +17,11 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _EOS_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("<end_of_turn>", "<eos>", "</s>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
+    *("<|eot|>", "<|return|>", "<|call|>", "<|flush|>", "<|calls|>", "<turn|>", "<|tool_response>", "[e~["),
 }
-ENDING_NAMES = ("eos", "eot", "eom")
+# In a vocabulary that has one of these, <|end|> ends only a part of a turn.
+_ENDS_OF_PARTED_TURNS = {"<|return|>", "<|flush|>"}
+_ENDING_NAMES = ("eos", "eot", "eom")
 _NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
 # For each value of tokenizer.ggml.pre, the regexes that cut text into words, one after the other.
@@ -28,23 +31,37 @@ _CUTS = {
     **{name: [r"\p{N}", patterns.GPT2] for name in ("smollm", "starcoder", "refact", "command-r")},
     **{
         name: [patterns.LLAMA3]
-        for name in ("llama-bpe", "llama3", "llama-v3", "falcon3", "smaug-bpe", "dbrx")
+        for name in (
+            "llama-bpe",
+            "llama3",
+            "llama-v3",
+            "falcon3",
+            "smaug-bpe",
+            "dbrx",
+            "lfm2",
+            "glm4",
+            "chatglm-bpe",
+        )
     },
     **{name: [patterns.QWEN2] for name in ("qwen2", "deepseek-r1-qwen")},
+    "qwen35": [patterns.QWEN35],
+    "kimi-k2": [patterns.KIMI_K2],
     "tekken": [patterns.TEKKEN],
-    "gpt-4o": [patterns.O200K],
+    **{name: [patterns.O200K] for name in ("gpt-4o", "llama4", "minimax-m2")},
+    "deepseek-coder": patterns.DEEPSEEK_CODER,
+    "deepseek-llm": patterns.DEEPSEEK_LLM,
+    "deepseek-v3": patterns.DEEPSEEK_V3,
+    "falcon": patterns.FALCON,
 }
 # These take a word that is a token without merging up to it, and add a BOS unless told not to.
-_LIKE_TIKTOKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
+_LIKE_TIKTOKEN = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken", "lfm2")
 
 
 def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     tokens = _list(metadata, "tokens", str)
-    types = _list(metadata, "token_type", int, len(tokens), _NORMAL)
     special_ids, added_ids = {}, {}
-    for token_id, (token, kind) in enumerate(zip(tokens, types, strict=True)):
-        # In Qwen's vocabulary, </s> is only HTML.
-        if kind in (_UNKNOWN, _CONTROL) or (token in _EOS_SPELLINGS and (kind, token) != (_NORMAL, "</s>")):
+    for token_id, (token, kind) in enumerate(_typed_tokens(metadata)):
+        if kind in (_UNKNOWN, _CONTROL) or _ends_turns(token, kind):
             special_ids[token] = token_id
         elif kind == _USER_DEFINED and token:
             added_ids[token] = token_id
@@ -53,26 +70,52 @@ def gguf_vocabulary(metadata: dict[str, Any]) -> Vocabulary:
     tokenizer: Tokenizer
     if model == "gpt2":
         tokenizer = _byte_level(tokens, _list(metadata, "merges", str), pre, special_ids, added_ids)
+    elif model == "gemma4":
+        tokenizer = _by_characters(tokens, _list(metadata, "merges", str), special_ids, added_ids)
     elif model == "llama":
         tokenizer = _sentencepiece(metadata, tokens, special_ids, added_ids)
     else:
-        raise ValueError(f"tokenizer.ggml.model is {model!r}, and only 'gpt2' and 'llama' are supported")
+        raise ValueError(
+            f"tokenizer.ggml.model is {model!r}, and only 'gpt2', 'llama' and 'gemma4' are supported"
+        )
 
     ids = {"bos": 1, "eos": 2} if model == "llama" else {}
-    ids |= gguf_token_ids(metadata, [*_NAMED_IDS.values(), *ENDING_NAMES])
+    ids |= _token_ids(metadata, [*_NAMED_IDS.values(), *_ENDING_NAMES])
     ids = {name: token_id for name, token_id in ids.items() if token_id < len(tokens)}
     adds_bos = metadata.get("tokenizer.ggml.add_bos_token", model == "llama" or pre in _LIKE_TIKTOKEN)
-    if "bos" in ids and adds_bos:
+    if "bos" in ids and (adds_bos or model == "gemma4"):
         tokenizer.leading_ids = [ids["bos"]]
     if "eos" in ids and metadata.get("tokenizer.ggml.add_eos_token"):
         tokenizer.trailing_ids = [ids["eos"]]
-    eos_ids = [ids[name] for name in ENDING_NAMES if name in ids]
-    eos_ids += [token_id for token, token_id in special_ids.items() if token in _EOS_SPELLINGS]
+    eos_ids = [ids["eos"]] if "eos" in ids else []
+    eos_ids += gguf_eos_ids(metadata)
     named = {variable: tokens[ids[name]] for variable, name in _NAMED_IDS.items() if name in ids}
     return Vocabulary(tokenizer, eos_ids, named, gguf_templates(metadata))
 
 
-def gguf_token_ids(metadata: dict[str, Any], names: Iterable[str]) -> dict[str, int]:
+def gguf_eos_ids(metadata: dict[str, Any]) -> list[int]:
+    """Needs nothing else of the vocabulary, so they hold beside another tokenizer too."""
+    ids = list(_token_ids(metadata, _ENDING_NAMES).values())
+    if "tokenizer.ggml.tokens" not in metadata:
+        return ids
+    spelled = {
+        token: i for i, (token, kind) in enumerate(_typed_tokens(metadata)) if _ends_turns(token, kind)
+    }
+    part_end = spelled.get("<|end|>") if _ENDS_OF_PARTED_TURNS & spelled.keys() else None
+    return [token_id for token_id in (*ids, *spelled.values()) if token_id != part_end]
+
+
+def _typed_tokens(metadata: dict[str, Any]) -> Iterable[tuple[str, int]]:
+    tokens = _list(metadata, "tokens", str)
+    return zip(tokens, _list(metadata, "token_type", int, len(tokens), _NORMAL), strict=True)
+
+
+def _ends_turns(token: str, kind: int) -> bool:
+    # In Qwen's vocabulary, </s> is only HTML.
+    return token in _EOS_SPELLINGS and (kind, token) != (_NORMAL, "</s>")
+
+
+def _token_ids(metadata: dict[str, Any], names: Iterable[str]) -> dict[str, int]:
     values = {name: metadata.get(f"tokenizer.ggml.{name}_token_id") for name in names}
     return {name: value for name, value in values.items() if isinstance(value, int) and value >= 0}
 
@@ -87,17 +130,37 @@ def _byte_level(
 ) -> Tokenizer:
     if pre not in _CUTS:
         raise ValueError(f"tokenizer.ggml.pre is {pre!r}, which isn't supported: name one with --tokenizer")
-    ids = {token: token_id for token_id, token in enumerate(tokens)}
-    pairs = [(merge[:at], merge[at + 1 :]) for merge in merges if (at := merge.find(" ", 1)) > 0]
-    try:
-        inner = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre in _LIKE_TIKTOKEN))
-    except Exception as error:  # the library raises no narrower class
-        raise ValueError(f"tokenizer.ggml.merges doesn't fit the tokens: {error}") from error
-    del ids, pairs
+    inner = _merging(tokens, merges, ignore_merges=pre in (*_LIKE_TIKTOKEN, "glm4"))
     cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in _CUTS[pre]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     inner.decoder = decoders.ByteLevel()
+    return _with_added(inner, special_ids, added_ids)
+
+
+def _by_characters(
+    tokens: list[str], merges: list[str], special_ids: dict[str, int], added_ids: dict[str, int]
+) -> Tokenizer:
+    """Gemma 4's: SentencePiece's pieces, with ranked merges."""
+    inner = _merging(tokens, merges, byte_fallback=True)
+    inner.normalizer = normalizers.Replace(" ", "▁")
+    inner.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"\n+"), "isolated")
+    inner.decoder = decoders.ByteFallback()
+    return _with_added(inner, special_ids, added_ids)
+
+
+def _merging(tokens: list[str], merges: list[str], **options: Any) -> tokenizers.Tokenizer:
+    ids = {token: token_id for token_id, token in enumerate(tokens)}
+    pairs = [(merge[:at], merge[at + 1 :]) for merge in merges if (at := merge.find(" ", 1)) > 0]
+    try:
+        return tokenizers.Tokenizer(models.BPE(ids, pairs, **options))
+    except Exception as error:  # the library raises no narrower class
+        raise ValueError(f"tokenizer.ggml.merges doesn't fit the tokens: {error}") from error
+
+
+def _with_added(
+    inner: tokenizers.Tokenizer, special_ids: dict[str, int], added_ids: dict[str, int]
+) -> Tokenizer:
     inner.add_special_tokens(list(special_ids))
     inner.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in added_ids])
     return HuggingFaceTokenizer(inner)

@@ -3,7 +3,7 @@
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import tokenizers
 from tokenizers import AddedToken
@@ -62,27 +62,44 @@ class HuggingFaceTokenizer(Tokenizer):
         if own:
             self.leading_ids, self.trailing_ids = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
-        # The library finds either all special tokens or none. So it is told to find none, and each
-        # gets a secret alias that it does find, with the same effect on the text around it.
-        secret = secrets.token_hex(12)
-        self._aliases = {token_id: f"<{secret}{token_id}>" for token_id in special}
-        inner.add_special_tokens([token for token in (special | rowless).values() if not token.special])
-        aliases = [
-            AddedToken(self._aliases[i], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
-            for i, token in special.items()
-        ]
-        inner.add_tokens(aliases)
+        self._aliases: dict[int, str] = {}
+        self._real_ids: dict[int, list[int]] = {}
+        inner.add_special_tokens([token for token in rowless.values() if not token.special])
+        self._hide(special, pieces)
+        others = {token.content: i for i, token in added.items() if i not in special}
+        super().__init__(pieces, {token.content: token_id for token_id, token in special.items()}, others)
+
+    def _stop_finding(self, added_ids: Mapping[str, int]) -> None:
+        added = self._inner.get_added_tokens_decoder()
+        self._hide({token_id: added[token_id] for token_id in added_ids.values()}, self.pieces)
+
+    def _hide(self, tokens: dict[int, AddedToken], pieces: list[bytes]) -> None:
+        """The library finds either all special tokens or none.
+
+        So it is told to find none, and each gets a secret alias that it does find, with the same effect on
+        the text around it.
+        """
+        inner, secret = self._inner, secrets.token_hex(12)
+        aliases = {
+            i: AddedToken(f"<{secret}{i}>", lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for i, token in tokens.items()
+        }
+        inner.add_special_tokens([token for token in tokens.values() if not token.special])
+        inner.add_tokens(list(aliases.values()))
         inner.encode_special_tokens = True
-        self._real_ids = {inner.token_to_id(alias) or 0: [i] for i, alias in self._aliases.items()}
-        if any(alias < len(pieces) and pieces[alias] for alias in self._real_ids):
+        self._aliases |= {token_id: alias.content for token_id, alias in aliases.items()}
+        real_ids = {inner.token_to_id(alias.content) or 0: [i] for i, alias in aliases.items()}
+        if any(alias < len(pieces) and pieces[alias] for alias in real_ids):
             raise ValueError("its ids have gaps that added tokens would fall into")
-        # A special token that is in the model's own vocabulary too can come out of ordinary merges.
-        byte_ids = {piece[0]: i for i, piece in enumerate(pieces) if len(piece) == 1 and i not in special}
+        self._real_ids |= real_ids
+        # A token that is in the model's own vocabulary too can come out of ordinary merges.
+        byte_ids = {
+            piece[0]: i for i, piece in enumerate(pieces) if len(piece) == 1 and i not in self._aliases
+        }
         unknown = getattr(inner.model, "unk_token", None) or "<unk>"
-        for token_id, token in special.items():
+        for token_id, token in tokens.items():
             if token.content != unknown or len(byte_ids) == 256:
                 self._real_ids[token_id] = [byte_ids[byte] for byte in pieces[token_id] if byte in byte_ids]
-        super().__init__(pieces, {token.content: token_id for token_id, token in special.items()})
 
     def _encode(self, parts: Sequence[Part]) -> list[int]:
         text = "".join(part if isinstance(part, str) else self._aliases[part] for part in parts)

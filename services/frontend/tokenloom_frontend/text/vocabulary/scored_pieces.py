@@ -7,7 +7,7 @@ what tokenizer.json takes, would break those ties in another way, as in runs of 
 import functools
 import heapq
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tokenloom_frontend.text.vocabulary.hugging_face import sentencepiece_piece
 from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
@@ -36,7 +36,11 @@ class ScoredTokenizer(Tokenizer):
         self._word_starts = re.compile(f"(?<![{re.escape(''.join(joined) + _SPACE)}])(?={_SPACE})")
         self._merge_cached = functools.lru_cache(maxsize=32_768)(self._merge)
         pieces = [token.encode() if token in special_ids else sentencepiece_piece(token) for token in tokens]
-        super().__init__(pieces, special_ids)
+        super().__init__(pieces, special_ids, added_ids)
+
+    def _stop_finding(self, added_ids: Mapping[str, int]) -> None:
+        self._added = Spellings({token: i for token, i in self._added.ids.items() if token not in added_ids})
+        self._ids = {token: i for token, i in self._ids.items() if token not in added_ids}
 
     def _encode(self, parts: Sequence[Part]) -> list[int]:
         ids: list[int] = []

@@ -8,6 +8,9 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping
 
+from tokenloom_common.failures import bad_field
+from tokenloom_frontend.text.limits import MAX_SPELLED_TOKENS
+
 # Any character would do, since a real one is doubled. This one is rare, and repr() leaves it alone.
 BREAK = "\U000130e4"
 _BREAKS = re.compile(f"{BREAK}({BREAK}?)")
@@ -38,7 +41,8 @@ class Spellings:
         self._longest = max(map(len, self.ids), default=0)
 
     def split(self, text: str) -> list[Part]:
-        stretches = self._whole.split(text)
+        stretches = self._whole.split(text, maxsplit=MAX_SPELLED_TOKENS + 1)
+        _check_count(len(stretches) // 2)
         return [self.ids[part] if index % 2 else part for index, part in enumerate(stretches) if part]
 
     def found_in(self, text: str) -> bool:
@@ -55,8 +59,14 @@ class Spellings:
         """Breaks every whole spelling, also those that overlap."""
         cuts = [0]
         while found := self._whole.search(text, cuts[-1]):
+            _check_count(len(cuts))
             cuts.append(found.start() + 1)
         return _insert_breaks(text, cuts[1:])
+
+
+def _check_count(spelled: int) -> None:
+    if spelled > MAX_SPELLED_TOKENS:
+        raise bad_field("prompt", f"spells special tokens more than {MAX_SPELLED_TOKENS} times in one text")
 
 
 def _insert_breaks(text: str, cuts: list[int]) -> str:

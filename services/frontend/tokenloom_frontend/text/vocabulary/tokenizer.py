@@ -2,17 +2,20 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenloom_common.failures import RequestError, bad_field
-from tokenloom_frontend.text.limits import MAX_UNCUT_CHARS, check_count
+from tokenloom_frontend.text.limits import MAX_UNCUT_BYTES, check_count
 from tokenloom_frontend.text.vocabulary.spellings import Part, Spellings
 
 # Encoding takes some hundred bytes of memory for each character, so a long text goes in batches.
 _BATCH_CHARS = 65_536
 _BETWEEN_WORDS = re.compile(r" (?<=\w )\w")
 _SPANS_WORDS = re.compile(r"[\w\ufffd] ")
+# Other added tokens are words, or runs of spaces or of one sign.
+_MARKER = re.compile(r"([^\w\s])(?!\1+$)\S+[^\w\s]")
 
 
 class UnencodableError(Exception):
@@ -24,10 +27,19 @@ class Tokenizer(ABC):
     leading_ids: Sequence[int] = ()
     trailing_ids: Sequence[int] = ()
 
-    def __init__(self, pieces: list[bytes], special_ids: Mapping[str, int]) -> None:
+    def __init__(
+        self, pieces: list[bytes], special_ids: Mapping[str, int], added_ids: Mapping[str, int] = {}
+    ) -> None:
         """A subclass calls this last, when it can encode."""
         self.pieces = pieces
         self.spellings = Spellings(special_ids)
+        # Added tokens that aren't special, but look like markup.
+        self.added_markers = {
+            name: token_id for name, token_id in added_ids.items() if _MARKER.fullmatch(name)
+        }
+        # The tokens that only a chat template may write: the special ones, and the protected ones.
+        self.structure = self.spellings
+        self._protected: Spellings | None = None
         self._longest_piece = max(map(len, pieces))
         self.adds_space = self._spell("a") == b" a"
         self._dropped_at_cut = self._find_safe_cut()
@@ -36,8 +48,29 @@ class Tokenizer(ABC):
     def _encode(self, parts: Sequence[Part]) -> list[int]:
         """Adds no special tokens, and finds none in the text."""
 
-    def encode(self, parts: Sequence[Part], field: str, token_limit: int | None = None) -> list[int]:
-        """Gives up as soon as it is plain that more than `token_limit` ids would come."""
+    def _stop_finding(self, added_ids: Mapping[str, int]) -> None:
+        """From now on, `_encode` takes these added tokens only as ids."""
+        raise NotImplementedError
+
+    def protect(self, added: Iterable[str]) -> None:
+        """Makes it possible to keep these added tokens out of a text. Called once, before any request."""
+        if ids := {name: self.added_markers[name] for name in added}:
+            self._stop_finding(ids)
+            self._protected, self.structure = Spellings(ids), Spellings(self.spellings.ids | ids)
+
+    def encode(
+        self, parts: Sequence[Part], field: str, token_limit: int | None = None, guarded: bool = False
+    ) -> list[int]:
+        """Gives up as soon as it is plain that more than `token_limit` ids would come.
+
+        If `guarded`, a protected token that the text spells stays text.
+        """
+        if (protected := self._protected) and not guarded:
+            parts = [
+                part
+                for each in parts
+                for part in (protected.split(each) if isinstance(each, str) else [each])
+            ]
         ids: list[int] = []
         for batch in self._batches(parts):
             chars = sum(len(part) if isinstance(part, str) else 1 for part in batch)
@@ -45,7 +78,8 @@ class Tokenizer(ABC):
             if token_limit is not None and at_least > token_limit:
                 problem = f"{field} has at least {at_least} tokens, and the limit is {token_limit}"
                 raise RequestError("CONTEXT_OVERFLOW", problem, field=field, limit=token_limit)
-            check_count(field, chars, MAX_UNCUT_CHARS, "characters with no space between words to cut at")
+            size = sum(len(part.encode()) for part in batch if isinstance(part, str))
+            check_count(field, size, MAX_UNCUT_BYTES, "bytes with no space between words to cut at")
             try:
                 ids += self._encode(batch)
             except UnencodableError as error:
@@ -88,3 +122,5 @@ class Vocabulary:
     named_tokens: dict[str, str] = field(default_factory=dict)
     # Sources by name: "default", and perhaps "tool_use".
     templates: dict[str, str] = field(default_factory=dict)
+    # How the checkpoint says that its output is parsed, if it does.
+    response_template: Any = None

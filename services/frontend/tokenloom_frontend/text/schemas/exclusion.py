@@ -1,0 +1,70 @@
+"""Makes the branches of a `oneOf` exclude each other, so that it can be enforced as an `anyOf`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from tokenloom_frontend.text.schemas.inspection import Inspector, Schema
+
+
+def exclusive_additions(
+    branches: list[Any], types: frozenset[str], inspector: Inspector, check_time: Callable[[], None]
+) -> list[list[Schema]]:
+    """For each branch, what its values must also fit so as to fit no other. Raises ValueError."""
+    additions: list[list[Schema]] = [[] for _ in branches]
+    for (at, branch), (other_at, other) in itertools.permutations(enumerate(branches), 2):
+        check_time()
+        addition = _excluding(branch, other, types, inspector)
+        if addition is None:
+            raise ValueError(f"has branches {at} and {other_at}, which one value could both fit: use anyOf")
+        if addition and addition not in additions[at]:
+            additions[at].append(addition)
+    return additions
+
+
+def _excluding(branch: Any, other: Any, types: frozenset[str], inspector: Inspector) -> Schema | None:
+    shared = types & inspector.types(branch) & inspector.types(other)
+    if not shared or _differ(inspector.values(branch), inspector.values(other)):
+        return {}
+    if shared <= {"integer", "number"} and _apart(inspector.parts(branch), inspector.parts(other)):
+        return {}
+    # Keywords about keys say nothing of other values, so a branch with no type is taken to mean an object.
+    only_objects = {"type": "object"} if shared != {"object"} else {}
+    if "object" not in shared:
+        return None
+    required, listed = inspector.required(branch), inspector.keys(branch)
+    # A discriminator with a default isn't required, though no value can do without it.
+    for key in dict.fromkeys(required + listed):
+        mine, theirs = inspector.types(branch, key), inspector.types(other, key)
+        differs = not mine & theirs or _differ(inspector.values(branch, key), inspector.values(other, key))
+        if differs and (key in required or (mine and theirs)):
+            return only_objects | ({} if key in required else {"required": [key]})
+    # Leave out a key that only the other branch knows, and needs.
+    for key in inspector.required(other):
+        if key not in required and (key not in listed or not inspector.types(branch, key)):
+            return only_objects | {"properties": {key: False}}
+    return None
+
+
+def _differ(values: list[Any] | None, others: list[Any] | None) -> bool:
+    return values is not None and others is not None and not any(value in others for value in values)
+
+
+def _apart(parts: list[Schema], others: list[Schema]) -> bool:
+    """Whether two ranges of numbers have none in common."""
+
+    def bounds(inclusive: str, exclusive: str) -> list[tuple[float, bool]]:
+        found = [
+            (part.get(name), name == exclusive) for part in parts + others for name in (inclusive, exclusive)
+        ]
+        return [
+            (bound, is_open)
+            for bound, is_open in found
+            if isinstance(bound, int | float) and not isinstance(bound, bool)
+        ]
+
+    pairs = itertools.product(bounds("minimum", "exclusiveMinimum"), bounds("maximum", "exclusiveMaximum"))
+    return any(
+        low > high or (low == high and (low_open or high_open))
+        for (low, low_open), (high, high_open) in pairs
+    )
