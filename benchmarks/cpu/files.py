@@ -34,7 +34,7 @@ def converted(model, kind, folder):
         partial = path.with_suffix(".partial")
         if kind == "BF16":
             write_gguf(
-                _copy_of(model, folder), partial, as_type(GgmlType.BF16), {"tokenizer.ggml.pre": "smollm"}
+                copy_of(model, folder), partial, as_type(GgmlType.BF16), {"tokenizer.ggml.pre": "smollm"}
             )
         else:
             command = ["llama-quantize", converted(model, "BF16", folder), partial, kind]
@@ -57,7 +57,7 @@ def random_1b(folder):
     out.add_head_count(HEADS)
     out.add_head_count_kv(KV_HEADS)
     out.add_layer_norm_rms_eps(1e-5)
-    add_tokenizer(out, _copy_of(SMALL, folder))
+    add_tokenizer(out, copy_of(SMALL, folder))
 
     def add(name, outputs, inputs=HIDDEN, kind="Q4_K"):
         blocks = random_blocks(outputs, inputs, WeightFormat[kind], generator)
@@ -80,7 +80,7 @@ def random_1b(folder):
     return path.with_suffix(".partial").rename(path)
 
 
-def _copy_of(model, folder):
+def copy_of(model, folder):
     copy, files = folder / model.rpartition("/")[2], ModelFiles(model)
     if not (copy / "tokenizer.json").exists():
         copy.mkdir(parents=True)

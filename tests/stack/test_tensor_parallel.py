@@ -10,7 +10,7 @@ import pytest
 from tests.support import faulty_executor
 from tests.support.calls import SECONDS, request
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
-from tests.support.families import write_family
+from tests.support.families import HYBRIDS, write_family
 from tests.support.processes import Service, free_port
 from tests.support.tiny_models import load_reference, reference_logprobs, write_model
 from tokenloom_common.failures import StartupError
@@ -88,7 +88,7 @@ def test_what_cannot_be_sharded_is_refused_by_name(flag, name):
 
 
 @pytest.mark.parametrize(
-    "family", ["phi3", "qwen2", "gemma3_text", "deepseek_v3", "gemma4_text", "glm4_moe", "gpt_oss"]
+    "family", ["phi3", "qwen2", "gemma3_text", "deepseek_v3", "gemma4_text", "glm4_moe", "gpt_oss", *HYBRIDS]
 )
 def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family):
     write_family(tmp_path, family)

@@ -1,6 +1,7 @@
 """What llama.cpp's converter does with recurrent layers."""
 
 import torch
+from transformers.models.lfm2.modeling_lfm2 import Lfm2MLP
 
 ARCHITECTURES = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe"}
 NAMES = {
@@ -28,17 +29,16 @@ NAMES = {
 }
 
 
-def _add_lfm2(out, model):
-    config = model.config
+def _add_lfm2(out, config):
     out.add_layer_norm_rms_eps(config.norm_eps)
-    out.add_feed_forward_length(model.model.layers[0].feed_forward.w1.out_features)
+    out.add_feed_forward_length(Lfm2MLP(config).w1.out_features)
     out.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
     out.add_rope_freq_base(config.rope_parameters["rope_theta"])
     out.add_shortconv_l_cache(config.conv_L_cache)
 
 
-def _add_qwen3_5(out, model):
-    config, rope = model.config, model.config.rope_parameters
+def add_qwen3_5(out, config):
+    rope = config.rope_parameters
     out.add_layer_norm_rms_eps(config.rms_norm_eps)
     if config.model_type == "qwen3_5_text":
         out.add_feed_forward_length(config.intermediate_size)
@@ -59,7 +59,7 @@ def _add_qwen3_5(out, model):
     out.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
 
 
-SETTINGS = {"lfm2": _add_lfm2, "qwen3_5_text": _add_qwen3_5, "qwen3_5_moe_text": _add_qwen3_5}
+SETTINGS = {"lfm2": _add_lfm2, "qwen3_5_text": add_qwen3_5, "qwen3_5_moe_text": add_qwen3_5}
 
 
 def converted(config, name, weight):

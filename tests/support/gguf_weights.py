@@ -140,7 +140,7 @@ def _add_settings(out, model):
         out.add_layer_norm_eps(config.layer_norm_epsilon)
         return
     if config.model_type in gguf_hybrids.SETTINGS:
-        gguf_hybrids.SETTINGS[config.model_type](out, model)
+        gguf_hybrids.SETTINGS[config.model_type](out, config)
         return
     out.add_layer_norm_rms_eps(config.rms_norm_eps)
     if config.model_type in gguf_attention.SETTINGS:

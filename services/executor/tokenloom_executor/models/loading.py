@@ -61,6 +61,9 @@ class ModelSource:
             self.family = choose(FAMILIES, "model_type", values.get("model_type"))
             top, self._packings = _TopLevel.parse(values), packings_of(values)
             nested = self.family.multimodal and top.text_config
+            if nested and values.get("tie_word_embeddings"):
+                # The head belongs to the outer model.
+                nested = {**nested, "tie_word_embeddings": True}
             self.config = self.family.config_class.parse(nested or values, "text_config." if nested else "")
             self.pools_by_mean = pools_by_mean(files, top.pooling_mode)
         self._values = values

@@ -57,6 +57,7 @@ class Qwen35MoeConfig(Qwen35Config, MoeConfig):
     shared_expert_intermediate_size: Count = 512
     num_experts: ExpertCount = 256
     num_experts_per_tok: Choices = 8
+    norm_topk_prob: Literal[True] = True
 
     def feed_forward(self, scope: Scope) -> Mlp | Moe:
         shared = Shared("shared_expert", self.shared_expert_intermediate_size, gate="shared_expert_gate")
@@ -77,6 +78,7 @@ def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
     recurrent = (f"blk.{layer}.ssm_a" in values["tensors"] for layer in range(values["num_hidden_layers"]))
     return own.model_dump() | {
         "model_type": {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}[values["model_type"]],
+        "norm_topk_prob": True,
         "linear_value_head_dim": own.values_width // own.linear_num_value_heads,
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "attention_bias": any(name.endswith("attn_output.bias") for name in values["tensors"]),
