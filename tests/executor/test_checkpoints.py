@@ -114,3 +114,12 @@ def test_a_lost_step_starts_the_state_again_and_loses_no_token(monkeypatch):
     rig.settle()
     assert rig.tokens[sequence] == expected_output(text(0, 30), 40)
     rig.assert_at_rest()
+
+
+def test_a_flood_of_short_choices_cannot_keep_every_state_from_another_tenant():
+    rig = hybrid(states=8)
+    rig.generate(text(0, 5), 500, n=64, tenant={"name": "flood"})
+    rig.turn(10)
+    other = rig.generate(text(1, 300), 2, tenant={"name": "other"})
+    rig.turn(16)
+    assert rig.tokens[other] == expected_output(text(1, 300), 2)

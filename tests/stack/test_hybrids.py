@@ -5,11 +5,13 @@ import random
 
 import grpc
 import pytest
+import torch
 
 import tokenloom
 from tests.support.calls import SECONDS, at_once, request
 from tests.support.direct_model import TOLERANCE
 from tests.support.families import write_family
+from tests.support.host_cuda.executor import cuda_stack
 from tests.support.lora import load_adapted, write_adapter
 from tests.support.processes import stack
 from tests.support.tiny_models import CHAT_TEMPLATE, load_reference, reference_logprobs
@@ -140,3 +142,31 @@ def test_a_replay_runs_with_the_rows_own_adapter(service, model, adapters):
         found = context.distribution(5)
     expected = reference_logprobs(load_adapted(model, adapters / "tuned"), text(50, 90)[:43], [0])[0]
     assert list(found.values()) == pytest.approx(expected[list(found)].tolist(), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("pooling", [pb.POOLING_MEAN, pb.POOLING_LAST])
+def test_embeddings_match_transformers(service, model, pooling):
+    message = pb.EmbedRequest(inputs=[{"tokens": {"ids": text(60, 50)}}], pooling=pooling, normalize=False)
+    with torch.no_grad():
+        states = load_reference(model).model(torch.tensor([text(60, 50)])).last_hidden_state[0]
+    expected = states.mean(0) if pooling == pb.POOLING_MEAN else states[-1]
+    (found,) = service.inference.Embed(message, timeout=SECONDS).embeddings
+    assert list(found.values) == pytest.approx(expected.tolist(), abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["host", "gpu"])
+def test_cuda_graphs_give_the_same_bits_batched_cached_drafted_and_in_a_session(model, on_gpu):
+    """The constraint makes the output repeat, so that it is drafted. A session's passes never are."""
+    repeating = ask(text(70, 5), 16, {"temperature": 0}, constraint={"regex": "(x|y){99}"})
+    messages = [ask(text(71, 37), 4), ask(text(71, 20), 4), repeating]
+    flags = ["--kv-pages", 20, "--max-batch-tokens", 24, "--reproducible", "--speculate", "ngram"]
+    with cuda_stack(model, on_gpu, *flags) as service, tokenloom.Client(service.address) as client:
+        together = [response.choices for response in at_once(service, messages)]
+        assert [warm_and_cold(service, message).choices for message in messages] == together
+        drafted = together[2][0]
+        with client.session() as session:
+            context = session.context([*text(70, 5), *drafted.token_ids, 9, 9, 9])
+            context.distribution()
+            context.roll_back(4)
+            replayed = context.step(temperature=0, logit_bias={drafted.token_ids[-1]: 100})
+    assert replayed.logprob == drafted.logprobs[-1].logprob

@@ -9,17 +9,19 @@ from tokenloom_common.failures import StartupError
 from tokenloom_common.logs import progress_lines
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.adapters.store import AdapterStore
+from tokenloom_executor.layers.recurrent import GatedDeltaNet
 from tokenloom_executor.models.loading import ModelSource, load_model
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.sizing import choose_limits, limits_for
 from tokenloom_executor.running.warm_up import warm_up
 from tokenloom_executor.weights.sharding import Shard
-from tokenloom_kernels.comparison import KernelMismatch
+from tokenloom_kernels.comparison import Comparison, KernelMismatch
 from tokenloom_kernels.cuda import CudaKernels, gpu
 from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_kernels.self_check import check_kernels
+from tokenloom_kernels.self_check_recurrence import check_delta_rule
 
 log = structlog.get_logger()
 
@@ -51,6 +53,10 @@ def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | No
         try:
             for heads in {replace(layer.heads, window=None) for layer in model.attention_layers}:
                 check_kernels(kernels, heads, list(kernels.formats))
+            for shape in {
+                layer.heads for layer in model.recurrent_layers if isinstance(layer, GatedDeltaNet)
+            }:
+                check_delta_rule(Comparison(kernels), shape)
         except (KernelMismatch, ValueError) as error:
             raise StartupError(f"{error}; --kernels reference serves without these kernels") from error
     log.info("model loaded", model=settings.model, kernels=kernels.name, device=str(kernels.device))

@@ -80,7 +80,10 @@ def serve(
         on_ready()
         checks.set("", health_pb2.HealthCheckResponse.SERVING)
         limits = engine.runner.limits
-        log.info("ready", address=address, kv_pages=limits.pages, context_length=limits.context_length)
+        states = {"recurrent_states": limits.recurrent.states} if limits.recurrent else {}
+        log.info(
+            "ready", address=address, kv_pages=limits.pages, context_length=limits.context_length, **states
+        )
         watch.until(stop.is_set)
 
         log.info("draining")

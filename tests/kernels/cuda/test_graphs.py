@@ -30,9 +30,9 @@ class Step:
 
     def load(self, passes):
         batch = make_batch(passes, self.kernels.device, self.rows - sum(one.rows for one in passes))
-        for field in fields(batch)[:-1]:
-            values = getattr(batch, field.name)
-            getattr(self.batch, field.name)[: len(values)] = values
+        for field in fields(batch):
+            if (values := getattr(batch, field.name)) is not None:
+                getattr(self.batch, field.name)[: len(values)] = values
         self.batch.tokens.copy_(batch.slots % 100)
 
     def __call__(self):

@@ -57,6 +57,8 @@ class CachedJob(Job[Progress]):
             # The first job hashes the prompt, and the others' forks then have the result.
             keys.end(self.tokens, self.prompt_length)
         self.cache = SequenceCache(self.request.scheduler.cache, keys.fork(), self.level)
+        if recurrent := (limits := self.request.scheduler.limits).recurrent:
+            self.state_blocks = recurrent.state_pages * limits.layout.groups
         if self.cache.could_fit(tokens := max(self.length, self.flow.promised_tokens)):
             self.request.scheduler.add(self)
         else:
@@ -74,7 +76,7 @@ class CachedJob(Job[Progress]):
 
     @property
     def blocks(self) -> int:
-        return self.cache.size
+        return self.cache.size and self.cache.size + self.state_blocks
 
     @property
     def length(self) -> int:

@@ -40,6 +40,8 @@ class Job(ABC, Generic[Part]):
 
     # Whether its draws depend on the step before, so that `finish_draws` must be called.
     finishes_draws = False
+    # What its recurrent state counts for in `blocks`. Without that, many short jobs could hold every state.
+    state_blocks = 0
 
     def __init__(self, flow: Flow) -> None:
         self.flow, self.level = flow, flow.level

@@ -32,7 +32,7 @@ class Holdings:
         if paused := [job for job in jobs if job.paused]:
             return max(paused, key=lambda job: job.rank)
         if blocked is not None:
-            needed = self._layout.blocks_needed(blocked.length)
+            needed = self._layout.blocks_needed(blocked.length) + blocked.state_blocks
             jobs = [job for job in jobs if self._yields_to(job, blocked, needed)]
         if not jobs:
             return None
