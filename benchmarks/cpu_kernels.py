@@ -6,9 +6,10 @@ python -m benchmarks.cpu_kernels --quantize q8_0 decode serve16
 import argparse
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.models.loading import load_model
 from tokenloom_executor.models.model import Model
 from tokenloom_kernels.cpu import CpuKernels
+from tokenloom_kernels.cpu.tape import _join
 from tokenloom_kernels.interface import Adapters, Batch
 from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 
@@ -41,6 +43,33 @@ WORKLOADS = {
     "prefill": Workload(1, 512, 512),
 }
 RANK = 8
+
+
+class ProfiledKernels(CpuKernels):
+    """Keeps each operation of the latest recording as a tape of its own."""
+
+    def __init__(self, threads: int | None, fast: bool) -> None:
+        super().__init__(threads, fast)
+        self.operations: list[tuple[str, Any]] = []
+
+    def run(self, operation: Any, tasks: int, job: tuple[Any, ...]) -> None:
+        super().run(operation, tasks, job)
+        if self._recording and tasks:
+            self.operations.append((operation.__name__.strip("_"), _join(self._recording[-1:])))
+
+    def profile(self, rounds: int = 5) -> Counter[str]:
+        """Seconds by operation, less the cost of a call. Each one's time is its best, in the step's order."""
+        clock = time.thread_time_ns if self.threads == 1 else time.perf_counter_ns
+        times = np.zeros((rounds, len(self.operations) + 1))
+        for row in times:
+            for n, (_, tape) in enumerate([*self.operations, ("", _join([]))]):
+                start = clock()
+                self._players.play(tape)
+                row[n] = clock() - start
+        (*best, call), totals = times.min(0), Counter[str]()
+        for (name, _), nanoseconds in zip(self.operations, best, strict=True):
+            totals[name] += max(nanoseconds - call, 0) / 1e9
+        return totals
 
 
 def make_batch(load: Workload) -> Batch:
@@ -93,10 +122,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=WORKLOADS, help=", ".join(WORKLOADS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", choices=["none", "q8_0", "q4_0"], default="none")
+    parser.add_argument("--fast-products", action="store_true")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=2, help="for each workload")
+    parser.add_argument("--profile", action="store_true", help="also play each step an operation at a time")
     flags = parser.parse_args()
-    kernels = CpuKernels(flags.threads)
+    kernels = ProfiledKernels(flags.threads, flags.fast_products)
     model = load_model(ExecutorSettings(model=flags.model, quantize=flags.quantize), kernels)
     print(f"--quantize {flags.quantize}, {kernels.threads} threads")
     print(f"{'':14}{'best ms':>10}{'median ms':>10}{'tokens/s':>10}")
@@ -104,6 +135,7 @@ def main() -> None:
         load = WORKLOADS[name]
         times: list[float] = []
         step = make_step(model, kernels, load)
+        kernels.operations.clear()
         step()
         while sum(times) < flags.seconds:
             start = time.perf_counter()
@@ -113,6 +145,11 @@ def main() -> None:
         print(
             f"{name:14}{min(times) * 1e3:10.2f}{median * 1e3:10.2f}{load.streams * load.rows / median:10.0f}"
         )
+        if flags.profile:
+            print(
+                "    ms:",
+                ", ".join(f"{name} {seconds * 1e3:.2f}" for name, seconds in kernels.profile().most_common()),
+            )
 
 
 if __name__ == "__main__":

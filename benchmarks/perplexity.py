@@ -8,6 +8,7 @@ python -m benchmarks.perplexity TEXT
 import argparse
 import math
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -41,16 +42,22 @@ def main() -> None:
     parser.add_argument("text", type=Path, help=f"UTF-8, of at least {2 * WINDOW} tokens")
     parser.add_argument("--model", choices=[SMALL, LARGE], default=SMALL)
     parser.add_argument("--quantize", nargs="*", default=["none", "q8_0", "q4_0"], help="from safetensors")
-    parser.add_argument("--types", nargs="+", default=["BF16", "Q8_0", "Q5_0", "Q4_K_M", "Q4_0"])
+    parser.add_argument("--types", nargs="*", default=["BF16", "Q8_0", "Q5_0", "Q4_K_M", "Q4_0"])
+    parser.add_argument("--files", nargs="+", type=Path, default=[], help="GGUF files of any model, besides")
     parser.add_argument("--windows", type=int, default=8, help=f"the most windows of {WINDOW} tokens")
+    parser.add_argument(
+        "--flags", type=shlex.split, default=[], help="for Tokenloom: --flags=--fast-products"
+    )
     options = parser.parse_args()
     text = options.text.read_text(encoding="utf-8-sig").rstrip("\n")
 
     print("| Weights | File, MB | Perplexity | llama.cpp | Executor's peak, MB |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         (clean := Path(scratch) / "text.txt").write_text(text, encoding="utf-8")
-        for kind in options.types:
-            path = converted(options.model, kind, Path(scratch))
+        for path in [
+            *(converted(options.model, kind, Path(scratch)) for kind in options.types),
+            *options.files,
+        ]:
             flags = ["-m", path, "-f", clean, "-c", WINDOW, "--chunks", options.windows, "--no-escape"]
             log = subprocess.run(
                 list(map(str, ["llama-perplexity", *flags])),
@@ -61,13 +68,13 @@ def main() -> None:
             found = re.search(r"Final estimate: PPL = (\S+)", log.stdout + log.stderr)
             if found is None:
                 sys.exit(f"llama-perplexity failed:\n{log.stderr[-2000:]}")
-            ours, peak = measure(text, options.windows, str(path))
+            ours, peak = measure(text, options.windows, str(path), *options.flags)
             size = path.stat().st_size / 1e6
             print(
-                f"| GGUF {kind} | {size:.0f} | {ours:.3f} | {float(found[1]):.3f} | {peak:.0f} |", flush=True
+                f"| {path.stem} | {size:.0f} | {ours:.3f} | {float(found[1]):.3f} | {peak:.0f} |", flush=True
             )
     for format in options.quantize:
-        ours, peak = measure(text, options.windows, options.model, "--quantize", format)
+        ours, peak = measure(text, options.windows, options.model, "--quantize", format, *options.flags)
         print(f"| safetensors, `--quantize {format}` | | {ours:.3f} | | {peak:.0f} |", flush=True)
 
 

@@ -12,7 +12,8 @@ from benchmarks.cpu import chart, engines, features, files, machine
 
 # Each of these is a module of `benchmarks` that also runs by itself.
 PROGRAMS = ["policy", "token_path", "http_door", "host_step", "growth"]
-SUITES = ["engines", "transformers", *features.SUITES, *PROGRAMS]
+SUITES = ["engines", "footprint", "transformers", *features.SUITES, *PROGRAMS]
+FOLDER = Path("build/bench")
 
 
 def peer(text):
@@ -28,6 +29,12 @@ def parse():
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; default: all")
     add("--rounds", type=int, default=3)
+    add(
+        "--files",
+        nargs="+",
+        type=Path,
+        help=f"GGUFs for engines and footprint; default: four, made in {FOLDER}",
+    )
     add = parser.add_argument_group("for the suite `engines`").add_argument
     add(
         "--peer",
@@ -37,7 +44,6 @@ def parse():
         metavar="NAME=COMMAND",
         help="a llama-server compiled for this host, with any flags of its own; give one for each peer",
     )
-    add("--files", nargs="+", type=Path, help="GGUF files; default: four that are made in build/bench")
     add("--workloads", nargs="+", choices=engines.WORKLOADS, default=engines.USUAL)
     add("--seconds", type=float, default=math.inf, help="for a figure: fewer rounds are run to keep to it")
     add("--flags", type=shlex.split, default=[], help="for Tokenloom, as in --flags='--threads 4'")
@@ -62,8 +68,10 @@ def main():
             features.SUITES[suite](options.rounds)
         elif suite == "transformers":
             engines.against_transformers(options)
+        elif suite == "footprint":
+            features.footprint(options.files or files.standard_files(FOLDER))
         else:
-            paths = options.files or files.standard_files(Path("build/bench"))
+            paths = options.files or files.standard_files(FOLDER)
             figures = engines.compare(paths, dict(options.peer), options, machine.measure())
             if options.chart:
                 chart.draw(figures, options.chart)

@@ -12,7 +12,7 @@ import peft
 
 from benchmarks.cpu.rounds import LARGE, SMALL, header, load, medians, random_prompts, row
 from benchmarks.sessions import beams, decoding
-from tests.support.processes import Service, stack
+from tests.support.processes import stack
 from tests.support.tiny_models import load_reference
 from tokenloom_common import executor_pb2, executor_pb2_grpc
 
@@ -133,17 +133,21 @@ def sessions(rounds):
                 _ratio("135M, four beams", *(32 / found["seconds"][by] for by in ("transformers", "session")))
 
 
-def footprint(rounds):
-    header("Seconds to start", "Executor's peak under serve16, MB", "Frontend's, MB")
-    with stack(SMALL, *QUIET):
-        pass  # so that the kernels are compiled
-    start = time.perf_counter()
-    with Service("up", SMALL, *QUIET, "--kv-pages", 256) as service:
-        service.wait_ready()
-        seconds = time.perf_counter() - start
-        _serve16(service, None, 0)
-        peaks = service.peak_memory()
-    row(f"{seconds:.1f}", f"{peaks['executor'] / 1e6:.0f}", f"{peaks['frontend'] / 1e6:.0f}")
+def footprint(files):
+    header(
+        "Weights", "File, MB", "Seconds to start", "Executor's peak, MB: at start", "Under load", "Frontend's"
+    )
+    for file in files:
+        with stack(file, *QUIET, "--kv-pages", 16):
+            pass  # so that the kernels are compiled, and the file is hashed
+        start = time.perf_counter()
+        with stack(file, *QUIET, "--kv-pages", 96) as service:
+            seconds, loaded = time.perf_counter() - start, service.peak_memory()["executor"]
+            load(service, random_prompts(16, 32, 0), 4)
+            peaks = service.peak_memory()
+        sizes = file.stat().st_size, loaded, peaks["executor"], peaks["frontend"]
+        size, *megabytes = (f"{each / 1e6:.0f}" for each in sizes)
+        row(file.stem, size, f"{seconds:.1f}", *megabytes)
 
 
-SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, sessions, footprint)}
+SUITES = {suite.__name__: suite for suite in (constraints, adapters, speculation, sessions)}

@@ -89,6 +89,10 @@ class ExecutorSettings(ServerSettings):
     device: Literal["auto", "cpu", "cuda"] = _device("auto", "auto takes a GPU if one is usable.")
     kernels: Literal["auto", "reference"] = _device("auto", "reference serves with plain torch.")
     reproducible: bool = _device(False, "Give the same bits in any batch on CUDA, as a CPU always does.")
+    fast_products: bool = _device(
+        False,
+        "On a CPU, round products' inputs to 8 bits or bfloat16 where that is faster, as llama.cpp does.",
+    )
     kv_pages: int | None = _device(
         None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1
     )

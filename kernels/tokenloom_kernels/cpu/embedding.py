@@ -38,7 +38,7 @@ def _copy_blocks(result: Value, panel: Value, lane: Value, job: Lookup, layout: 
         block = PanelBlock(panel, index, layout)
         scales = GroupScales(block, layout)
         for first in loop(0, scheme.size, width):
-            codes, group = block.codes(first), first // scheme.group
+            codes, group = block.codes(0, first), first // scheme.group
             values = block.floats(codes) if scheme.codes is Codes.E4M3 else block.pairs(codes) - scheme.zero
             for n in range(width):
                 weight = _lane(scales.scale(group), lane) * _lane(values, lane * width + n)

@@ -3,6 +3,7 @@
 Lanes are outputs, and each adds its inputs one by one in order. So the tile's shape can't change a bit.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import product
 from operator import itemgetter
@@ -14,6 +15,7 @@ from .unit import LANES
 from .vectors import CACHE_LINE, fma, from_half, in_order, join, load, prefetch, splat, split
 
 UNROLL = 4
+Multiply = Callable[[Value, Value, Value], Value]
 
 
 class Lookahead(NamedTuple):
@@ -21,15 +23,6 @@ class Lookahead(NamedTuple):
 
     start: Any
     pace: Any
-
-
-def fetch_ahead(panels: list[Value], fetched: Variable, ahead: Lookahead, read: int) -> None:
-    """Moves the prefetching on, for a tile that is about to read so many bytes of each panel."""
-    end = fetched + (ahead.pace * read + (CACHE_LINE - 1)) // CACHE_LINE
-    for offset in loop(fetched + (CACHE_LINE - 1) & -CACHE_LINE, end, CACHE_LINE):
-        for panel in panels:
-            prefetch(panel + offset)
-    fetched.set(end)
 
 
 def place_of(panel: Value, format: WeightFormat, first: Any, offset: int = 0) -> Value:
@@ -49,7 +42,8 @@ def widen(stored: Value, format: WeightFormat, odd: Any = 0) -> Value:
 class Sums:
     """Rows of logical vectors, held a register at a time."""
 
-    def __init__(self, initial: list[list[Value]]) -> None:
+    def __init__(self, initial: list[list[Value]], multiply: Multiply = fma) -> None:
+        self._multiply = multiply
         self._rows = [[Variable(part) for vector in row for part in split(vector)] for row in initial]
         self._lanes = unit().bits // 32
 
@@ -62,7 +56,7 @@ class Sums:
         # The side that takes fewer registers stays in them, and the other passes through one at a time.
         for row, column in sorted(cells, key=itemgetter(len(factors) < len(places))):
             total = self._rows[row][column]
-            total.set(in_order(fma(vector(column), number(row), total)))
+            total.set(in_order(self._multiply(vector(column), number(row), total)))
 
     def totals(self) -> list[list[Value]]:
         count = LANES // self._lanes
@@ -70,9 +64,14 @@ class Sums:
 
 
 def float_tile(
-    rows: list[Value], panels: list[Value], format: WeightFormat, inputs: Value, ahead: Lookahead
+    rows: list[Value],
+    panels: list[Value],
+    format: WeightFormat,
+    inputs: Value,
+    ahead: Lookahead,
+    multiply: Multiply = fma,
 ) -> list[list[Value]]:
-    sums = Sums([[splat(0.0)] * len(panels)] * len(rows))
+    sums = Sums([[splat(0.0)] * len(panels)] * len(rows), multiply)
     rows, panels = [opaque(row) for row in rows], [opaque(panel) for panel in panels]
     lines = UNROLL * LANES * format.value.itemsize // CACHE_LINE
     unrolled, fetched = inputs - inputs % UNROLL, Variable(ahead.start)

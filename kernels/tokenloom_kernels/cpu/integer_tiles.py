@@ -4,19 +4,19 @@ Inputs come rounded to integers, with a scale for each 32. The sum of a group's 
 groups are added in order, so the tile's shape can't change a bit. FP8's inputs stay floats, added one by one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
 from ..blocks import BLOCK_SIZE, Codes
 from .emit import F32, I32, Value, Variable, builder, loop, unit
-from .float_tiles import Lookahead, fetch_ahead
+from .float_tiles import Lookahead
 from .integer_dots import add_pairs, add_quads, has_vnni, in_halves, total_of_halves
 from .panels import Layout, PanelBlock
 from .rounding import INTEGERS, OFFSETS, SCALE, SUM, block_words
 from .unit import LANES, Unit
-from .vectors import fma, in_order, join, load, splat, split, store
+from .vectors import CACHE_LINE, fma, in_order, join, load, prefetch, splat, split, store
 
 
 class Shift(NamedTuple):
@@ -62,65 +62,75 @@ def integer_tile(
     rows: list[Value], panels: list[Value], layout: Layout, inputs: Value, ahead: Lookahead
 ) -> Sequence[Sequence[Value]]:
     scheme, sums = layout.scheme, [[Variable(splat(0.0)) for _ in panels] for _ in rows]
-    # Where the nibbles of a byte are 32 inputs apart, both are taken in one turn, so that shifts are known.
-    span = 2 * BLOCK_SIZE if scheme.planes[0][1:] == (4, BLOCK_SIZE) else BLOCK_SIZE
+    span, words, count = layout.span, block_words(layout.input_bits), min(scheme.group, BLOCK_SIZE)
     fetched, span_bytes = Variable(ahead.start), LANES * scheme.block_bytes * span // scheme.size
-    words = block_words(layout.input_bits)
+    # Moved on by each span, so that every address is one of these plus a constant.
+    starts = [Variable(row.to(I32)) for row in rows]
     for index in loop(0, inputs // scheme.size):
         blocks = [PanelBlock(panel, index, layout) for panel in panels]
         scales = [GroupScales(block, layout) for block in blocks]
-        for number in _turns(scheme.size // span):
-            fetch_ahead(panels, fetched, ahead, span_bytes)
-            for start in range(0, span, min(scheme.group, BLOCK_SIZE)):
-                first = number * span + start
-                step = index * (scheme.size // BLOCK_SIZE) + first // BLOCK_SIZE
-                rounded = [row.to(I32) + step * words for row in rows]
-                dots = _dots(rounded, blocks, layout, first, start % BLOCK_SIZE)
-                _add_group(sums, dots, rounded, scales, layout, first // scheme.group)
+        start: Any
+        for start in loop(0, scheme.size, span) if scheme.size > span else [0]:
+            _fetch_ahead(panels, fetched, ahead, span_bytes, alone=len(rows) == 1)
+            for first in range(0, span, count):
+                rounded = [row + first // BLOCK_SIZE * words for row in starts]
+                dots = _dots(rounded, blocks, layout, start, range(first, first + count))
+                _add_group(sums, dots, rounded, scales, layout, start // scheme.group + first // scheme.group)
+            for row in starts:
+                row.set(row + span // BLOCK_SIZE * words)
     return sums
 
 
-def _turns(count: int) -> Iterable[Any]:
-    return [0] if count == 1 else loop(0, count)
+def _fetch_ahead(panels: list[Value], fetched: Variable, ahead: Lookahead, read: int, alone: bool) -> None:
+    """Before a tile reads so many bytes of each panel. If it is `alone`, it must fetch as many."""
+    end = fetched + (read if alone else (ahead.pace * read + (CACHE_LINE - 1)) // CACHE_LINE)
+    lines = (fetched + line for line in range(0, read, CACHE_LINE))
+    for offset in lines if alone else loop(fetched + (CACHE_LINE - 1) & -CACHE_LINE, end, CACHE_LINE):
+        for panel in panels:
+            prefetch(panel + offset)
+    fetched.set(end)
 
 
 def _dots(
-    rounded: list[Value], blocks: list[PanelBlock], layout: Layout, first: Any, start: int
+    rounded: list[Value], blocks: list[PanelBlock], layout: Layout, start: Any, inputs: range
 ) -> list[list[Value]]:
-    """The unscaled sums of one group, or of 32 inputs of a longer one. `start` is its place in `rounded`."""
-    width, count, shift = layout.width, min(layout.scheme.group, BLOCK_SIZE), shift_for(layout, unit())
+    """The unscaled sums of one group, or of 32 inputs of a longer one, counted from `start` in the blocks."""
+    width, shift, run = layout.width, shift_for(layout, unit()), layout.planes[0].run
     halves = width == 4 and in_halves(shift.largest)
-    offsets = [
-        splat(x[OFFSETS + (count < BLOCK_SIZE) + start // count] if shift.zero else 0, I32) for x in rounded
-    ]
-    nothing = splat(0.0) if width == 1 else splat(0, I32)
-    dots = [[Variable(nothing if halves or width == 1 else each) for _ in blocks] for each in offsets]
-    # A turn takes some vectors of weights that share their bytes, or else neighbours. With few registers,
-    # LLVM would spill if it saw more than two at once.
-    run = min(layout.planes[0].run, count)
-    stride = min(run, width * max(1, (8 if unit().bits == 512 else 2) * run // count))
-    places = [(part, n) for n in range(0, stride, width) for part in range(0, count, run)]
-    for turn in _turns(run // stride):
+    word = OFFSETS if len(inputs) == BLOCK_SIZE else OFFSETS + 1 + inputs[0] // len(inputs) % 2
+    nothing = splat(0, F32 if width == 1 else I32)
+    offsets = [splat(x[word], I32) if shift.zero else nothing for x in rounded]
+    dots = [[nothing if halves else offset for _ in blocks] for offset in offsets]
+    # Inputs that share their bytes are taken together. With few registers, only two vectors at a time.
+    places, turn = (
+        sorted(inputs[::width], key=lambda place: place % run),
+        8 if unit().bits == 512 and width == 4 else 2,
+    )
+    for first in range(0, len(places), turn):
+        some = places[first : first + turn]
+        dots = [[_in_order(dot) if first else dot for dot in row] for row in dots]
         for column, block in enumerate(blocks):
-            codes = [block.codes(first + part, turn * stride + n) for part, n in places]
-            words = [turn * (stride // width) + (start + part + n) // width for part, n in places]
-            if width == 4:
-                weights = [block.integers(each, shift.added) for each in codes]
-                for row, x in zip(dots, rounded, strict=True):
-                    quads = [x[INTEGERS + word] for word in words]
-                    row[column].set(add_quads(row[column], weights, quads, shift.largest))
-                continue
-            for each, word in zip(codes, words, strict=True):
-                vector = block.pairs(each) if width == 2 else block.floats(each)
-                for row, x in zip(dots, rounded, strict=True):
-                    if width == 2:
-                        row[column].set(add_pairs(row[column], vector, x[INTEGERS + word]))
-                    else:
-                        row[column].set(fma(vector, x.to(F32)[word], row[column]))
-    return [
-        [total_of_halves(dot) + offset if halves else dot for dot in row]
-        for row, offset in zip(dots, offsets, strict=True)
-    ]
+            weights = [_weights(block, block.codes(start, place), layout) for place in some]
+            for row, x in zip(dots, rounded, strict=True):
+                factors = x.to(F32) if width == 1 else x + INTEGERS
+                own = [factors[place % BLOCK_SIZE // width] for place in some]
+                if width == 4:
+                    row[column] = add_quads(row[column], weights, own, shift.largest)
+                    continue
+                for vector, factor in zip(weights, own, strict=True):
+                    dot = row[column]
+                    row[column] = add_pairs(dot, vector, factor) if width == 2 else fma(vector, factor, dot)
+    if halves:
+        return [
+            [total_of_halves(dot) + offset for dot in row] for row, offset in zip(dots, offsets, strict=True)
+        ]
+    return dots
+
+
+def _weights(block: PanelBlock, codes: Value, layout: Layout) -> Value:
+    if layout.width == 4:
+        return block.integers(codes, shift_for(layout, unit()).added)
+    return block.pairs(codes) if layout.width == 2 else block.floats(codes)
 
 
 def _add_group(
@@ -138,4 +148,8 @@ def _add_group(
             floats = layout.input_bits == 32
             added = fma(dot, scale, total) if floats else fma(dot.cast("sitofp", F32), scale * own, total)
             added = added if minimum is None else fma(minimum, negated_sum, added)
-            total.set(join([in_order(register) for register in split(added)]))
+            total.set(_in_order(added))
+
+
+def _in_order(vector: Value) -> Value:
+    return join([in_order(register) for register in split(vector)])

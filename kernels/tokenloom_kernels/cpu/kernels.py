@@ -41,20 +41,29 @@ class CpuKernels(Recorder, Kernels):
     route, clamped_swiglu, combine = experts.route, experts.clamped_swiglu, experts.combine
     convolve, delta_rule = convolve, delta_rule
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, fast: bool = False) -> None:
         if threads is not None and threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         super().__init__(threads or usable_cores())
-        self._arena = Arena()
+        self._arena, self._fast = Arena(), fast
+        if fast:
+            narrowed = (
+                {panels.choose_layout(format, each) for format in WeightFormat} for each in (True, False)
+            )
+            self.variant = " ".join(sorted(map(str, set.difference(*narrowed))))
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         rows = matrix.detach().contiguous().view(torch.uint8)
         return panels.pack(
-            self._arena, rows, panels.choose_layout(WeightFormat(matrix.dtype)), matrix.shape[1], bias
+            self._arena,
+            rows,
+            panels.choose_layout(WeightFormat(matrix.dtype), self._fast),
+            matrix.shape[1],
+            bias,
         )
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        layout = panels.choose_layout(format)
+        layout = panels.choose_layout(format, self._fast)
         return panels.pack(self._arena, blocks.contiguous(), layout, inputs_of(blocks, format), bias)
 
     def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:

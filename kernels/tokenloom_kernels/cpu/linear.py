@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..blocks import BLOCK_SIZE, SCHEMES
 from ..experts import Groups
-from ..interface import Weight
+from ..interface import Weight, WeightFormat
+from .bfloat16_dots import add_bfloat16_pairs
 from .emit import I64, Variable, cases, loop, unit, when
 from .float_tiles import Lookahead, float_tile
 from .integer_tiles import integer_tile, shift_for
@@ -28,7 +29,7 @@ from .native import (
     variant,
 )
 from .panels import LAYOUTS, Layout, layout_of
-from .rounding import round_inputs
+from .rounding import narrow_inputs, round_inputs
 from .tape import Recorder
 from .unit import HOST, LANES, Tiling, Unit
 from .vectors import CACHE_LINE, load, smaller, splat, store
@@ -98,6 +99,9 @@ def emit_tile(job: Product, tile: Tile, ahead: Lookahead, layout: Layout, height
         weights = [job.weights + (tile.base + n) * job.panel_bytes for n in panels]
         if layout.format in SCHEMES:
             sums = integer_tile(rows, weights, layout, inputs, ahead)
+        elif layout.input_bits == 16:
+            # Pairs of inputs and of weights lie as single floats would.
+            sums = float_tile(rows, weights, WeightFormat.F32, (inputs + 1) // 2, ahead, add_bfloat16_pairs)
         else:
             sums = float_tile(rows, weights, layout.format, inputs, ahead)
         for column, panel in enumerate(panels):
@@ -173,7 +177,9 @@ def _add_tasks(recorder: Recorder, result: Tensor, x: Tensor, weight: Weight, gr
     if groups is not None:
         panels, count = panels // groups.count, groups.matrices.shape[0]
         tables = groups.starts, groups.matrices, groups.sources
-    if layout.input_bits < 32:
+    if layout == (WeightFormat.BF16, 16):
+        x = narrow_inputs(recorder, x)
+    elif layout.input_bits < 32:
         zero, halves = shift_for(layout, HOST).zero, layout.scheme.group < BLOCK_SIZE
         x = round_inputs(recorder, x, layout.input_bits, zero, halves)
     # The tasks are cut for a group of average size.

@@ -7,6 +7,7 @@ Their parts keep their places, and each is interleaved: the heads two bytes at a
 many bytes as one lane of a dot product takes inputs. So packing only moves bytes, and takes no more room.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..blocks import SCHEMES, Codes, Plane, Scheme
+from ..blocks import BLOCK_SIZE, SCHEMES, Codes, Plane, Scheme
 from ..interface import Weight, WeightFormat
+from .bfloat16_dots import has_bfloat16_dots
 from .emit import F32, I8, I16, I32, Value, convert
-from .integer_dots import look_up, reinterpret
+from .integer_dots import has_vnni, look_up, reinterpret
 from .memory import Arena
-from .unit import LANES
+from .unit import HOST, LANES
 from .vectors import from_half, load
 
 _UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -30,7 +32,7 @@ class Layout(NamedTuple):
     """Each has products of its own, compiled when a model first needs them."""
 
     format: WeightFormat
-    # What a product rounds its inputs to: integers of 8 or 16 bits, or 32 for floats as they are.
+    # What a product rounds its inputs to: 8 or 16 bits of integer or of bfloat16, or 32 for not at all.
     input_bits: int
 
     @property
@@ -44,8 +46,16 @@ class Layout(NamedTuple):
 
     @property
     def planes(self) -> list[Plane]:
-        """The scheme's, except that the inputs which a lane takes together are always side by side."""
-        return [plane._replace(run=max(plane.run, self.width)) for plane in self.scheme.planes]
+        """The scheme's, with shorter runs where that lets a tile know each shift as it is compiled."""
+        low, *high = self.scheme.planes
+        if self.scheme.group < BLOCK_SIZE:
+            low = low._replace(run=self.scheme.group // 2)
+        return [low, *(plane._replace(run=self.width) for plane in high)]
+
+    @property
+    def span(self) -> int:
+        """The inputs after which every plane's pattern repeats."""
+        return max(BLOCK_SIZE, *(plane.run * 8 // plane.bits for plane in self.planes))
 
     def __str__(self) -> str:
         return f"{self.format.name}_{self.input_bits}".lower()
@@ -58,9 +68,13 @@ _COARSE = {WeightFormat[name] for name in ("Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K
 
 
 def choose_layout(format: WeightFormat, fast: bool = False) -> Layout:
+    """`fast` narrows the inputs only where the unit has an instruction that gains by it."""
+    if format is WeightFormat.BF16 and fast and has_bfloat16_dots(HOST):
+        return Layout(format, 16)
     if format not in SCHEMES or SCHEMES[format].codes is Codes.E4M3:
         return Layout(format, 32)
-    return Layout(format, 8 if fast or format in _COARSE else 16)
+    narrow = fast and (has_vnni(HOST) or HOST.has("dotprod") or SCHEMES[format].bits < 8)
+    return Layout(format, 8 if narrow or format in _COARSE else 16)
 
 
 @dataclass(frozen=True)
@@ -101,19 +115,41 @@ def _interleave(panels: Tensor, rows: Tensor, layout: Layout) -> None:
     step = max(1, (1 << 19) // panels.shape[1])
     for target, source in zip(torch.split(panels, step), torch.split(rows, step * LANES), strict=True):
         blocks = source.view(len(target), LANES, -1, layout.scheme.block_bytes)
-        for offset, part, size in _parts(blocks, layout):
-            units = part.contiguous().view(_UNITS[size]).permute(0, 2, 3, 1)
-            place = target.view(*units.shape[:2], -1).narrow(2, offset * LANES, part.shape[-1] * LANES)
-            place.view(_UNITS[size]).view(units.shape).copy_(units)
+        for offset, part in _interleaved_parts(blocks, layout):
+            target.view(*part.shape[:2], -1).narrow(2, offset * LANES, part.shape[2]).copy_(part)
 
 
-def _parts(blocks: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor, int]]:
-    """The offset and the bytes of the head and of each plane, and how many of them move together."""
+def _interleaved_parts(blocks: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor]]:
+    """The head and each plane: its offset in a block, and uint8 [panels, blocks, every lane's bytes]."""
+
+    def interleaved(part: Tensor, size: int) -> Tensor:
+        return (
+            part.contiguous().view(_UNITS[size]).permute(0, 2, 3, 1).flatten(2).contiguous().view(torch.uint8)
+        )
+
     scheme = layout.scheme
-    yield scheme.head.start, blocks[..., scheme.head.start : scheme.head.stop], min(2, len(scheme.head))
+    yield (
+        scheme.head.start,
+        interleaved(blocks[..., scheme.head.start : scheme.head.stop], min(2, len(scheme.head))),
+    )
     for stored, ours in zip(scheme.planes, layout.planes, strict=True):
         part = blocks[..., scheme.bytes_of(stored)]
-        yield ours.offset, part if ours == stored else ours.pack(stored.unpack(part)), layout.width
+        if stored.run < layout.width:
+            part, stored = _permute_bits(part, stored, ours), ours
+        part = interleaved(part, layout.width)
+        if stored != ours:
+            # Now that each run is LANES times as long, torch moves its bits quickly.
+            part = ours._replace(run=ours.run * LANES).pack(
+                stored._replace(run=stored.run * LANES).unpack(part)
+            )
+        yield ours.offset, part
+
+
+def _permute_bits(words: Tensor, stored: Plane, ours: Plane) -> Tensor:
+    """Repacks a plane of four bytes, by looking up where each byte's bits go."""
+    alone = torch.eye(4, dtype=torch.uint8)[:, None] * torch.arange(256).byte()[:, None]
+    tables = ours.pack(stored.unpack(alone)).view(torch.int32)
+    return functools.reduce(torch.add, (tables[n][words[..., n].int()] for n in range(4))).view(torch.uint8)
 
 
 class PanelBlock:
@@ -138,13 +174,12 @@ class PanelBlock:
     def from_bits(self, integer: Value) -> Value:
         return integer.cast("bitcast", F32)
 
-    def codes(self, first: Any, offset: Any = 0) -> Value:
-        """[LANES][width] bytes, for the inputs from `first + offset` on, which lie in the run of `first`."""
+    def codes(self, start: Any, offset: Any) -> Value:
+        """[LANES][width] bytes, for the inputs from `start + offset` on. `start` is whole spans."""
         result, below = None, 0
         for plane in self._layout.planes:
-            within = plane.run >= min(self._scheme.planes[0].run, self._scheme.group)
-            byte, shift = plane.place(first if within else first + offset)
-            address = self._start + (byte + plane.offset + (offset if within else 0)) * LANES
+            byte, shift = plane.place(offset)
+            address = self._start + start * (plane.bits * LANES // 8) + (plane.offset + byte) * LANES
             field = load(address, LANES * self._layout.width)
             if plane.bits < 8:
                 field = _shifted(field, shift, below) & ((1 << plane.bits) - 1 << below)

@@ -92,7 +92,7 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
     from tokenloom_kernels.cpu import CpuKernels
 
     with progress_lines("compiling kernels"):
-        return CpuKernels(settings.threads)
+        return CpuKernels(settings.threads, settings.fast_products)
 
 
 def _load_draft(settings: ExecutorSettings, kernels: Kernels, model: Model) -> Model | None:

@@ -6,7 +6,9 @@ import torch
 from tests.support.cpu_kernels import REFERENCE, cpu, ints, noise, packed
 from tests.support.formats import each_of
 from tokenloom_kernels.blocks import SCHEMES, Codes, codes_of, dequantize, heads_of, make_blocks
-from tokenloom_kernels.cpu.panels import choose_layout
+from tokenloom_kernels.cpu import CpuKernels
+from tokenloom_kernels.cpu.memory import Arena
+from tokenloom_kernels.cpu.panels import Layout, choose_layout, pack
 from tokenloom_kernels.interface import Adapters, WeightFormat
 
 every_format = each_of(WeightFormat)
@@ -21,9 +23,9 @@ def shapes(format):
     return [*odd_inputs, (5, block_of(format)), (96, 2 * block_of(format)), (203, 1536)]
 
 
-def rounded(x, format):
+def rounded(x, format, fast=False):
     """The inputs as a quantized product sees them."""
-    if (bits := choose_layout(format).input_bits) == 32:
+    if (bits := choose_layout(format, fast).input_bits) == 32:
         return x
     blocks, limit = x.unflatten(1, (-1, 32)), 2 ** (bits - 1) - 1
     largest = blocks.abs().amax(-1, keepdim=True)
@@ -40,6 +42,30 @@ def test_products_match_the_reference(format, biased):
         x = noise(101, inputs + 3, seed=2)[:, 3:]
         expected = REFERENCE.linear(rounded(x, format), theirs)
         torch.testing.assert_close(cpu().linear(x, ours), expected, atol=2e-5, rtol=0)
+
+
+@each_of([format for format in SCHEMES if choose_layout(format).input_bits == 16], [WeightFormat.Q8_0])
+def test_fast_products_round_their_inputs_to_8_bits(format):
+    fast, matrix, x = CpuKernels(1, fast=True), noise(40, 256) / 16, noise(13, 256, seed=1)
+    ours, theirs = (packed(kernels, matrix, format) for kernels in (fast, REFERENCE))
+    whole = fast.linear(x, ours)
+    torch.testing.assert_close(
+        whole, REFERENCE.linear(rounded(x, format, fast=True), theirs), atol=2e-5, rtol=0
+    )
+    assert all(torch.equal(fast.linear(x[:rows], ours), whole[:rows]) for rows in range(1, 8))
+    assert fast.variant != cpu().variant
+
+
+def test_bfloat16_dot_products_round_their_inputs_as_torch_does():
+    """With the instruction where the processor has it, and otherwise with its arithmetic written out."""
+    for outputs, inputs in shapes(WeightFormat.BF16):
+        matrix, x = (noise(outputs, inputs) / inputs**0.5).bfloat16(), noise(21, inputs, seed=1)
+        # Two ties, and a NaN that plain rounding would turn into 0.
+        x[:3, 0] = torch.tensor([0x3F808000, 0x3F818000, -1], dtype=torch.int32).view(torch.float32)
+        weight = pack(Arena(), matrix.view(torch.uint8), Layout(WeightFormat.BF16, 16), inputs, None)
+        whole, expected = cpu().linear(x, weight), x.bfloat16().float() @ matrix.float().T
+        torch.testing.assert_close(whole, expected, atol=2e-5, rtol=0, equal_nan=True)
+        assert all(torch.equal(cpu(1).linear(x[-rows:], weight), whole[-rows:]) for rows in range(1, 10))
 
 
 @every_format

@@ -8,12 +8,11 @@ import sys
 import pytest
 from llvmlite import binding, ir
 
-from tests.support.formats import DISTINCT
 from tokenloom_kernels.cpu import attention_tiles, linear
 from tokenloom_kernels.cpu.emit import F32, I8, I16, I32, I64, VOID, Value, emitting
 from tokenloom_kernels.cpu.float_tiles import Lookahead
 from tokenloom_kernels.cpu.native import Rows
-from tokenloom_kernels.cpu.panels import choose_layout
+from tokenloom_kernels.cpu.panels import Layout, choose_layout
 from tokenloom_kernels.cpu.unit import HOST, Unit
 from tokenloom_kernels.interface import WeightFormat
 
@@ -25,9 +24,14 @@ UNITS = {
     "avx-vnni": (X86, AVX2 + ",+avxvnni", ["vpdpbusd"]),
     "avx512": (X86, AVX512, ["zmm31", "vpmaddubsw"]),
     "avx512-vnni": (X86, AVX512 + ",+avx512vnni", ["vpdpwssd", "vpdpbusd"]),
+    "avx512-bf16": (X86, AVX512 + ",+avx512vnni,+avx512bf16", ["vdpbf16ps"]),
     "neon": (ARM, "+neon", ["fmla", "fcvtl"]),
     "neon-dotprod": (ARM, "+neon,+dotprod", ["sdot"]),
 }
+LAYOUTS = [
+    *(choose_layout(WeightFormat[name]) for name in ("F16", "Q8_0", "Q5_0", "IQ4_NL", "MXFP4", "FP8_32")),
+    Layout(WeightFormat.BF16, 16),
+]
 
 
 def inner_loops(unit):
@@ -41,15 +45,16 @@ def inner_loops(unit):
         numbers = [words[n] for n in range(9)]
         rows, tile = Rows(floats, words[9]), linear.Tile(*numbers[:7])
         job = linear.Product(rows, rows, weights, floats, *numbers[:4], pages, pages, pages, *numbers[5:])
-        for layout in map(choose_layout, DISTINCT):
-            height = linear.tiling_for(layout, unit).rows
+        for layout in LAYOUTS:
+            # Only a tall tile of floats needs every register.
+            height = unit.float_tiling.rows if layout.format is WeightFormat.F16 else 1
             linear.emit_tile(job, tile, Lookahead(*numbers[:2]), layout, height)
         head = attention_tiles.Head(halves, *numbers[:3], pages, numbers[3])
         span = attention_tiles.Span(*numbers[4:8])
         attention_tiles.score(floats, rows, Value(I64(3)), head, span)
         attention_tiles.weigh(floats, floats + 512, numbers[0], span, *numbers[1:3])
         attention_tiles.add_values(rows, floats, Value(I64(3)), head, span)
-        attention_tiles.merge(floats, rows, numbers[0])
+        attention_tiles.merge(floats, rows, numbers[0], floats, numbers[1])
     builder.ret_void()
     return binding.parse_assembly(str(module))
 
