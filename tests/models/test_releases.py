@@ -83,6 +83,17 @@ RELEASES["Gemma 4 E2B"] = release(
     use_double_wide_mlp=True, vocab_size_per_layer_input=VOCAB_SIZE + 3, final_logit_softcapping=30.0,
     enable_moe_block=False, num_experts=None, top_k_experts=None, use_bidirectional_attention=None,
 )  # fmt: skip
+RELEASES["GLM-4.5-Air"] = release(
+    "glm4_moe", 32, 4, 1, 131_072, head_dim=128, attention_bias=True, partial_rotary_factor=0.5,
+    rope_scaling=None, rope_theta=1_000_000, first_k_dense_replace=0, n_group=1, topk_group=1,
+    n_routed_experts=8, num_experts_per_tok=8, moe_intermediate_size=32, num_nextn_predict_layers=1,
+)  # fmt: skip
+RELEASES["gpt-oss"] = release(
+    "gpt_oss", 48, 8, 1, 131_072, head_dim=64, initial_context_length=4096, layer_types=["sliding_attention"],
+    num_local_experts=4, experts_per_token=4, num_experts_per_tok=4, sliding_window=128, rope_theta=150_000,
+    rope_scaling={"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", RELEASES)

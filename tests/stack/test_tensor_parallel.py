@@ -12,7 +12,7 @@ from tests.support.calls import SECONDS, request
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
 from tests.support.families import HYBRIDS, write_family
 from tests.support.processes import Service, free_port
-from tests.support.tiny_models import load_reference, reference_logprobs, write_model
+from tests.support.tiny_models import load_reference, reference_logprobs
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.parallel import ranks
@@ -64,9 +64,9 @@ def test_grouped_heads_under_torchrun(tiny_model):
 
 
 def test_three_ranks_with_two_steps_in_flight_are_reproducible(tmp_path):
-    model = write_model(
-        tmp_path, hidden_size=96, intermediate_size=96, num_attention_heads=6, num_key_value_heads=3
-    )
+    """One layer is dense, and the other has six experts."""
+    sizes = {"hidden_size": 96, "intermediate_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
+    model = write_family(tmp_path, "qwen3_moe", num_hidden_layers=2, mlp_only_layers=[], **sizes)
     flags = [*FLAGS, "--tensor-parallel", 3]
     with Service("executor", model, *flags, program=faulty_executor.PROGRAM) as executor:
         assert_agrees_with_transformers(model, executor)
@@ -79,6 +79,11 @@ def test_a_head_count_that_the_ranks_do_not_divide_is_refused_in_one_line(tiny_m
         assert executor.process.wait(SECONDS) == 1
         assert executor.log.count("--tensor-parallel 3 doesn't divide the model's 4 attention heads") == 1
         assert "Traceback" not in executor.log
+
+
+def test_experts_that_the_ranks_do_not_divide_are_refused(tmp_path):
+    with pytest.raises(StartupError, match="--tensor-parallel 2 doesn't divide the model's 3 experts"):
+        DirectModel(write_family(tmp_path, "mixtral", num_local_experts=3), shard=Shard(0, 2))
 
 
 @pytest.mark.parametrize(("flag", "name"), [("adapter_dir", "--adapter-dir"), ("speculate", "draft model")])

@@ -114,7 +114,7 @@ class Sorting(NamedTuple):
     chosen: Ints
     pass_starts: Ints
     first_held: int
-    count: int
+    held: int
     groups: int
     top_k: int
     rows: int
@@ -124,21 +124,21 @@ class Sorting(NamedTuple):
 def _sort(args: Longs, task: int, thread: int) -> None:
     job = read(Sorting, args)
     pairs, real_pairs = job.rows * job.top_k, job.pass_starts[job.rows] * job.top_k
-    for matrix in range(job.count + 1):
+    for matrix in range(job.held + 1):
         job.counters[matrix] = 0
     for pair in range(pairs):
         matrix = job.chosen[pair] - job.first_held
-        job.places[pair] = matrix if 0 <= matrix < job.count and pair < real_pairs else job.count
+        job.places[pair] = matrix if 0 <= matrix < job.held and pair < real_pairs else job.held
         job.counters[job.places[pair]] += 1
     group = start = 0
-    for matrix in range(job.count):
+    for matrix in range(job.held):
         size, job.counters[matrix] = job.counters[matrix], start
         if size:
             job.starts[group], job.matrices[group] = start, matrix
             group, start = group + 1, start + size
     for empty in range(group, job.groups):
         job.starts[empty], job.matrices[empty] = start, 0
-    job.starts[job.groups] = job.counters[job.count] = start
+    job.starts[job.groups] = job.counters[job.held] = start
     for pair in range(pairs):
         place = job.counters[job.places[pair]]
         job.counters[job.places[pair]] = place + 1

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.support.formats import each_of
+from tokenloom_kernels.blocks import SCHEMES
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.products import tiles
@@ -15,6 +17,13 @@ def test_groups_that_end_inside_a_tile_match_the_reference_in_every_tile(gpu):
         compare_products(check, RoutingRule(4, 2), rows, 48, 40, None)
     if gpu.device.type == "cpu":
         assert {tile.program for tile in tiles(16)} <= set(gpu.launched)
+
+
+@each_of(SCHEMES)
+def test_experts_in_each_format_match_the_reference(gpu, format):
+    compare_products(
+        Comparison(CudaKernels(torch.bfloat16, True, gpu)), RoutingRule(4, 2), 3, 16, 256, format
+    )
 
 
 @pytest.mark.parametrize(
