@@ -123,12 +123,14 @@ def test_a_bad_line_gets_its_number_and_stops_nothing(fake, files):
         "[1]": (None, "custom_id"),
         line("a"): (None, "is that of line 1"),
         '{"custom_id": "\udcff"}': (None, "UTF-8"),
+        line("n", prompt="a", top_p=float("nan")): ("n", "NaN"),
+        line("s", prompt="\udcff"): ("s", "UTF-8"),
         line("u", "/v1/images"): ("u", "url must be"),
         line("t", prompt="a", top_p="1"): ("t", "top_p must be"),
     }
     files.write(line("a"), *bad, line("z"), errors="surrogateescape")
     for _ in range(2):
-        assert files.run(fake.address).stderr == "8 of 8 lines answered, 6 with an error\n"
+        assert files.run(fake.address).stderr == "10 of 10 lines answered, 8 with an error\n"
         first, *errors, last = files.read()
         assert (first["error"], last["response"]["body"]["choices"][0]["text"]) == (None, "ok")
         for number, (record, (custom_id, words)) in enumerate(zip(errors, bad.values(), strict=True), 2):

@@ -157,7 +157,8 @@ def test_what_the_model_cannot_do_is_refused(door):
         (b'{"prompt": "a", "metadata": {"a": 1e999}}', "finite"),
         (b'{"metadata": ' + b"[" * 101 + b"]" * 101 + b"}", "nested"),
         (b"[" * 100_000, "nested"),
-        (b'{"prompt": [' + b"[]," * 1_000_000 + b"[]]}", "limit"),
+        (b'{"prompt": [' + b"[]," * 1_000_000 + b"[]]}", "commas"),
+        (b'{"tools": [' + b"{}," * 200_000 + b"{}]}", "braces"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import socket
 import ssl
@@ -11,11 +12,27 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from typer.testing import CliRunner
 
 from tests.support.certificates import Authority
+from tests.support.fake_service import closed_port
 from tests.support.http_door import NAME, QUESTION, data_of, open_door
 from tests.support.processes import free_port, wait_until
 from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn
+from tests.support.text_models import write_sentencepiece_style
+from tests.support.tools import ROOT
+from tokenloom_cli.main import app
+from tokenloom_common.failures import StartupError
+from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
+from tokenloom_common.settings import FrontendSettings
+from tokenloom_frontend.core.catalog import Catalog
+from tokenloom_frontend.core.limits import ARRIVAL_SECONDS
+from tokenloom_frontend.http.door import MAX_BODY_OBJECTS, MAX_BODY_VALUES
+from tokenloom_frontend.http.server import IDLE_SECONDS, MAX_HEADER_BYTES
+from tokenloom_frontend.openai.completions import MAX_OPEN_PROMPTS
+from tokenloom_frontend.openai.exchange import MAX_PROMPTS
+from tokenloom_frontend.openai.logprobs import MAX_LOGPROBS
+from tokenloom_frontend.text.limits import MAX_JSON_DEPTH
 
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": [5], "max_tokens": 8, "seed": 1, "return_token_ids": True}
@@ -60,6 +77,47 @@ def test_the_gateways_gauges_follow_the_executors(door):
     wait_until(lambda: samples(door.http.get("/metrics").text)["vllm:num_requests_running",])
     found = samples(door.http.get("/metrics").text)
     assert {name: found[f"vllm:{name}",] for name in expected} == expected
+
+
+def test_the_served_name_is_of_the_first_model_alone():
+    def names(served):
+        settings = FrontendSettings(model="a", served_model_name=served, executor=["h:1", "b=h:2"])
+        return [model.name for model in Catalog(settings, lambda: None)]
+
+    assert names("c") == ["c", "b"]
+    with pytest.raises(StartupError, match="--served-model-name is 'b'"):
+        names("b")
+
+
+def test_the_manuals_examples_run_and_its_limits_are_the_codes(door, capsys, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    manual = (ROOT / "docs/http.md").read_text()
+    for page in (ROOT / "README.md").read_text(), manual:
+        (code,) = re.findall(r"```python\n(import openai.*?)```", page, re.S)
+        assert "http://127.0.0.1:8000" in code
+        exec(
+            re.sub('"(smol|HuggingFaceTB/.*)"', repr(NAME), code.replace("http://127.0.0.1:8000", door.url)),
+            {},
+        )
+        assert door.work.max_tokens and capsys.readouterr().out
+        ((path, body),) = re.findall(r"^curl http://127.0.0.1:8000(\S+) -d '(.*)'", page, re.M)
+        assert door.http.post(path, content=body).json()["choices"]
+    stated = [int(text.replace(",", "")) for text in re.findall(r"\| ([\d,]+) \|$", manual, re.M)]
+    assert stated == [
+        *(MAX_MESSAGE_BYTES, MAX_BODY_VALUES, MAX_BODY_OBJECTS, MAX_JSON_DEPTH, MAX_HEADER_BYTES),
+        *(ARRIVAL_SECONDS, IDLE_SECONDS, MAX_PROMPTS, MAX_OPEN_PROMPTS, MAX_LOGPROBS),
+    ]
+
+
+def test_tokenize_can_leave_out_a_bos_that_the_text_does_not_spell(tmp_path):
+    # Text needs no executor.
+    with closed_port() as nobody, open_door(write_sentencepiece_style(tmp_path), [nobody]) as door:
+        wait_until(lambda: "listening for HTTP" in door.service.log, 120)
+        wait_until(lambda: door.http.post("/tokenize", json={"prompt": ""}).status_code == 200)
+        for text, added in ("a b", True), ("a b", False), ("<s>", False), ("", False):
+            found = door.http.post("/tokenize", json={"prompt": text, "add_special_tokens": added}).json()
+            assert found["tokens"] == door.tokenizer.encode(text, add_special_tokens=added).ids
+        assert door.http.post(COMPLETIONS, json=SHORT | {"model": "pirate"}).status_code == 503
 
 
 @pytest.fixture(scope="module")
@@ -160,8 +218,37 @@ def guarded(tiny_model, tmp_path_factory):
             return httpx.Client(base_url=url, verify=context, headers=headers, timeout=120, trust_env=False)
 
         door.dial, door.folder, door.files, door.metrics_port = dial, folder, (cert, key), metrics_port
+        door.identity, door.ca = identity, authority.cert
         wait_until(lambda: "an executor is ready" in door.service.log, 120)
         yield door
+
+
+def test_bench_reaches_the_port_with_the_usual_flags(guarded):
+    cert, key = guarded.identity
+    flags = [
+        "--address",
+        f"https://127.0.0.1:{guarded.port}",
+        "--server-name",
+        "localhost",
+        "--token",
+        "ada-token",
+    ]
+    flags += [
+        "--ca-file",
+        guarded.ca,
+        "--cert-file",
+        cert,
+        "--key-file",
+        key,
+        "--concurrency",
+        1,
+        "--json",
+        "-",
+    ]
+    result = CliRunner().invoke(
+        app, ["bench", "--output-tokens", "2", *map(str, flags)], catch_exceptions=False
+    )
+    assert json.loads(result.stdout)[0]["output_tokens"] == 16
 
 
 def test_the_port_needs_tls_and_a_clients_certificate(guarded):

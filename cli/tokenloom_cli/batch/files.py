@@ -56,19 +56,30 @@ def read_lines(path: Path) -> Iterator[BatchLine]:
 
 def _read_line(number: int, text: str, seen: dict[str | int, int]) -> BatchLine:
     try:
-        value = parse_json(text)
-    except UnicodeError:
-        return BatchLine(number, None, None, "it isn't UTF-8, or holds half of a surrogate pair")
+        # Python's own parser takes NaN and the like, so such a line's error can still have its id.
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         return BatchLine(number, None, None, f"it isn't one JSON value: {error.msg} at column {error.colno}")
-    except ValueError as error:
-        return BatchLine(number, None, None, str(error))
-    custom_id = value.get("custom_id") if isinstance(value, dict) else None
-    if not ((type(custom_id) is str and custom_id) or (type(custom_id) is int and abs(custom_id) < 2**63)):
-        return BatchLine(number, None, None, "it must be an object with a string as its custom_id")
+    except (ValueError, RecursionError) as error:
+        return BatchLine(number, None, None, f"it can't be read as JSON: {error}")
+    custom_id: Any = value.get("custom_id") if isinstance(value, dict) else None
+    if type(custom_id) not in (str, int) or custom_id == "" or not _can_be_written(custom_id):
+        return BatchLine(number, None, None, "it must be an object with a UTF-8 string as its custom_id")
     if (first := seen.setdefault(custom_id, number)) != number:
         return BatchLine(number, None, None, f"its custom_id {custom_id!r} is that of line {first}")
-    return BatchLine(number, custom_id, value)
+    try:
+        return BatchLine(number, custom_id, parse_json(text))
+    except UnicodeError:
+        return BatchLine(number, custom_id, None, "it isn't UTF-8, or holds half of a surrogate pair")
+    except ValueError as error:
+        return BatchLine(number, custom_id, None, str(error))
+
+
+def _can_be_written(value: object) -> bool:
+    try:
+        return bool(orjson.dumps(value))
+    except TypeError:
+        return False
 
 
 class BatchOutput:

@@ -26,12 +26,17 @@ from tokenloom_frontend.openai.backend import NamedWeights
 from tokenloom_frontend.openai.errors import refusal
 from tokenloom_frontend.openai.exchange import Exchange, StreamableExchange
 from tokenloom_frontend.text.json_fields import parse_json
+from tokenloom_frontend.text.limits import check_count
 
 # Room for the most ids that a request may hold.
 MAX_BODY_VALUES = 1_100_000
+# Each becomes a pydantic model, at many times the cost of a value.
+MAX_BODY_OBJECTS = 200_000
 _BYTES_A_VALUE = 64
 # A shorter body is read in less time than the trip to a thread and back.
 _INLINE_BYTES = 4 << 10
+# A larger answer outweighs the message that the core counted, and stays until its client has read it.
+_LARGE_ANSWER_BYTES = 1 << 20
 
 log = structlog.get_logger()
 
@@ -78,7 +83,7 @@ class HttpDoor:
                 else:
                     exchange = translate(request.path_params)
                 with reply.until_disconnect():
-                    await _answer(exchange, backend, reply)
+                    await _answer(exchange, backend, caller, reply)
 
         return AsgiEndpoint(serve)
 
@@ -112,11 +117,12 @@ async def _read(
     body = bytearray()
     async for chunk in request.stream():
         _check_size(len(body) + len(chunk))
-        caller.holding.grow(len(chunk))
+        # Once as it came, and once as a message.
+        caller.holding.grow(2 * len(chunk))
         body += chunk
     if len(body) < _INLINE_BYTES:
         return translate(_parse(body))
-    values = await workers.run(len(body), lambda: limits.check_json_size([body], "body", MAX_BODY_VALUES))
+    values = await workers.run(len(body), lambda: _count_values(body))
     caller.holding.grow(values * _BYTES_A_VALUE)
     return await workers.run(len(body), lambda: translate(_parse(body)))
 
@@ -125,6 +131,11 @@ def _check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         message = f"the body has more than {MAX_MESSAGE_BYTES} bytes, the limit"
         raise refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+
+
+def _count_values(body: bytearray) -> int:
+    check_count("body", body.count(b"{"), MAX_BODY_OBJECTS, "opening braces")
+    return limits.check_json_size([body], "body", MAX_BODY_VALUES)
 
 
 def _parse(body: bytearray) -> object:
@@ -137,10 +148,12 @@ def _parse(body: bytearray) -> object:
     raise RequestError("BAD_FIELD", f"the body isn't valid JSON: {problem}")
 
 
-async def _answer(exchange: Exchange, backend: CoreBackend, reply: HttpReply) -> None:
+async def _answer(exchange: Exchange, backend: CoreBackend, caller: Caller, reply: HttpReply) -> None:
     if not (isinstance(exchange, StreamableExchange) and exchange.streamed):
         with exchange.naming_fields():
             content = orjson.dumps(await exchange.answer(backend))
+        if len(content) > _LARGE_ANSWER_BYTES:
+            caller.holding.grow(len(content))
         await reply.whole(content)
         return
     try:

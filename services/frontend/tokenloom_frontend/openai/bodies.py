@@ -1,6 +1,5 @@
 """What all request bodies share: how they are checked, and how a fault is named."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -52,7 +51,7 @@ class RequestBody(BodyPart):
     # Features that we lack, each with the value that doesn't ask for it.
     neutral: ClassVar[Json] = {}
     # What to do in place of a field that we lack.
-    advice: ClassVar[Mapping[str, str]] = {}
+    advice: ClassVar[dict[str, str]] = {}
 
     model: str = Field("", description="A model's or an adapter's name. Optional if one model is served.")
 

@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 from pydantic import Field
@@ -89,7 +88,10 @@ class ChatBody(MessageFields, ChoicesBody):
         "echo": False,
         "add_special_tokens": False,
     }
-    advice: ClassVar[Mapping[str, str]] = {"functions": "use tools", "function_call": "use tool_choice"}
+    advice: ClassVar[dict[str, str]] = ChoicesBody.advice | {
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+    }
 
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = Field(None, description="Default: until the context is full.")

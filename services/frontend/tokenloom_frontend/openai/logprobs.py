@@ -17,8 +17,7 @@ _LOWEST = -9999.0
 
 def check_logprob_count(count: int) -> None:
     if count > MAX_LOGPROBS:
-        problem = f"put {count} log-probabilities in one answer, and the limit is {MAX_LOGPROBS}"
-        raise bad_field("logprobs", f"{problem}: ask for fewer, or set stream")
+        raise bad_field("logprobs", f"made {count} entries for one answer, and the limit is {MAX_LOGPROBS}")
 
 
 def chat_logprobs(entries: Iterable[TokenLogprob]) -> list[orjson.Fragment]:

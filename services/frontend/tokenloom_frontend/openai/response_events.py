@@ -10,7 +10,7 @@ from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
 from tokenloom_frontend.openai.bodies import Json
 from tokenloom_frontend.openai.errors import error_body
-from tokenloom_frontend.openai.logprobs import chat_logprobs
+from tokenloom_frontend.openai.logprobs import chat_logprobs, check_logprob_count
 
 # For each type of item: how its id starts, and what its text is called in events.
 _ITEMS = {
@@ -43,6 +43,7 @@ class ResponseBuilder:
         # Those of the open message, and those whose text is still held back.
         self._logprobs: list[orjson.Fragment] = []
         self._unsent_logprobs: list[orjson.Fragment] = []
+        self._logprob_count = 0
 
     def add(self, message: pb.GenerateResponse | pb.GenerateStreamResponse) -> bytes:
         """Returns the events."""
@@ -71,6 +72,9 @@ class ResponseBuilder:
 
     def _add_delta(self, choice: pb.Choice) -> None:
         if choice.logprobs and (choice.text or not (choice.reasoning or choice.tool_calls)):
+            # Even a stream keeps them all, for its last events.
+            self._logprob_count += len(choice.logprobs) * (len(choice.logprobs[0].top) + 1)
+            check_logprob_count(self._logprob_count)
             self._unsent_logprobs += chat_logprobs(choice.logprobs)
         # The end of the open call came before any text that is in the same delta.
         for call in choice.tool_calls:

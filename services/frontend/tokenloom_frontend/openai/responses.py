@@ -1,6 +1,5 @@
 """/v1/responses, with no stored state: the input holds the whole conversation."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 from pydantic import Field
@@ -18,7 +17,7 @@ from tokenloom_frontend.openai.conversation import (
     chat_message,
 )
 from tokenloom_frontend.openai.exchange import EventWriter, StreamableExchange
-from tokenloom_frontend.openai.logprobs import check_logprob_count, fragment
+from tokenloom_frontend.openai.logprobs import fragment
 from tokenloom_frontend.openai.response_events import ResponseBuilder
 from tokenloom_frontend.openai.sampling import (
     SAMPLING_RENAMINGS,
@@ -58,7 +57,7 @@ class ResponsesBody(ConversationFields, SamplingBody):
     # The first is about OpenAI's own tools, and the second about padding its events.
     ignored: ClassVar[frozenset[str]] = SamplingBody.ignored | {"max_tool_calls", "stream_options"}
     neutral: ClassVar[Json] = SamplingBody.neutral | {"background": False, "truncation": "disabled"}
-    advice: ClassVar[Mapping[str, str]] = dict.fromkeys(
+    advice: ClassVar[dict[str, str]] = SamplingBody.advice | dict.fromkeys(
         ("previous_response_id", "conversation", "background", "prompt"), _STATELESS
     )
 
@@ -108,7 +107,6 @@ class ResponsesExchange(StreamableExchange):
     async def answer(self, backend: InferenceBackend) -> Json:
         await choose_weights(self._request, self.model, backend)
         response: pb.GenerateResponse = await backend.call("Generate", self._request)
-        check_logprob_count(len(response.choices[0].logprobs) * (self._request.logprobs + 1))
         await backend.offload(response.ByteSize(), lambda: self._builder.add(response))
         return self._builder.response
 

@@ -71,6 +71,9 @@ class SamplingBody(QueuedBody):
         "length_penalty": 1,
         "skip_special_tokens": True,
     }
+    advice: ClassVar[dict[str, str]] = {
+        f"guided_{kind}": "use structured_outputs" for kind in ("json", "regex", "choice", "grammar")
+    }
 
     stream: bool = False
     temperature: float | None = None
