@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.cpu import chart, engines, features, files, machine
 
 # Each of these is a module of `benchmarks` that also runs by itself.
-PROGRAMS = ["policy", "token_path", "http_door", "host_step", "growth"]
+PROGRAMS = ["policy", "fairness", "token_path", "transport_floor", "http_door", "host_step", "growth"]
 SUITES = ["engines", "footprint", "transformers", *features.SUITES, *PROGRAMS]
 FOLDER = Path("build/bench")
 

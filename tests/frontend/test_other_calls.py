@@ -3,6 +3,7 @@ import queue
 import grpc
 import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 from tokenizers import Tokenizer
 
 from tests.support.calls import error_info, read_all, refusal, request
@@ -43,6 +44,34 @@ def test_reflection_describes_the_public_services(service):
     database = ProtoReflectionDescriptorDatabase(service.channel)
     assert {"tokenloom.v1.InferenceService", "tokenloom.v1.SessionService"} < set(database.get_services())
     assert database.FindFileContainingSymbol("google.rpc.ErrorInfo").name == "google/rpc/error_details.proto"
+
+
+def test_reflection_also_answers_as_version_1(service):
+    name = "grpc.reflection.v1.ServerReflection"
+    asked = [ServerReflectionRequest(list_services=""), ServerReflectionRequest(file_containing_symbol=name)]
+    reflect = service.channel.stream_stream(
+        f"/{name}/ServerReflectionInfo",
+        ServerReflectionRequest.SerializeToString,
+        ServerReflectionResponse.FromString,
+    )
+    listed, described = reflect(iter(asked), timeout=30)
+    assert {name, "tokenloom.v1.AdminService"} < {each.name for each in listed.list_services_response.service}
+    assert b".grpc.reflection.v1.Server" in described.file_descriptor_response.file_descriptor_proto[0]
+
+
+def test_what_is_not_built_is_refused_and_not_listed(service):
+    image = {"chat": {"messages": [{"role": "user", "parts": [{"image": b"GIF89a"}]}]}}
+    for method, asked in [
+        ("Embed", pb.EmbedRequest(inputs=[{"text": "a"}], pooling=pb.POOLING_FIRST)),
+        ("Embed", pb.EmbedRequest(inputs=[{"text": "a"}], prompt_name="query")),
+        ("Generate", pb.GenerateRequest(prompt=image)),
+        ("Rerank", pb.RerankRequest(query="a", documents=["b"])),
+    ]:
+        outcome, error = refusal(getattr(service.inference, method), asked)
+        assert outcome[1] == "UNSUPPORTED" and error_info(error).metadata["request_id"]
+    listed = set(service.inference.ListModels(pb.ListModelsRequest()).models[0].capabilities)
+    assert listed >= {pb.CAPABILITY_GENERATE, pb.CAPABILITY_EMBED, pb.CAPABILITY_SESSIONS}
+    assert not listed & {pb.CAPABILITY_RERANK, pb.CAPABILITY_IMAGES}
 
 
 def test_score_encodes_continuations_alone_and_adds_pieces(service, executor):

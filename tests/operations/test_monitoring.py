@@ -1,8 +1,14 @@
 import json
+import os
 import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from tests.support.calls import bearer, refusal, request, scrape, total
@@ -12,6 +18,12 @@ from tokenloom.v1 import inference_pb2 as pb
 ROOT = Path(__file__).parents[2]
 ADA = bearer("ada-token")
 SECRET = {"text": "a secret"}
+ONE_SPAN = """
+from tokenloom_common import settings, tracing
+tracing.configure_tracing("frontend", settings.FrontendSettings(model="m"))
+parent = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "ours=1"}
+tracing.TraceSpan(parent, "call", 0).end(1, {})
+"""
 
 
 def test_metrics_count_what_happened(guarded):
@@ -80,3 +92,32 @@ def test_one_trace_runs_from_the_caller_through_both_services(guarded, tiny_mode
     assert (found["gen_ai.operation.name"], found["gen_ai.response.id"]) == (operation, "traced")
     assert found["gen_ai.usage.input_tokens"] > 0 and found["queue_seconds"] > 0
     assert b"secret" not in outer.SerializeToString() + inner.SerializeToString()
+
+
+def test_the_standard_variables_alone_turn_tracing_on():
+    received = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["content-length"]))
+            received.append((self.path, self.headers["team"], ExportTraceServiceRequest.FromString(body)))
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Collector) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        variables = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            "OTEL_EXPORTER_OTLP_HEADERS": "team=search",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "30",
+            "OTEL_SERVICE_NAME": "renamed",
+            "no_proxy": "127.0.0.1",
+        }
+        subprocess.run([sys.executable, "-c", ONE_SPAN], env=os.environ | variables, check=True)
+    ((path, team, export),) = received
+    (batch,) = export.resource_spans
+    assert (path, team, batch.scope_spans[0].spans[0].trace_state) == ("/v1/traces", "search", "ours=1")
+    assert {pair.key: pair.value.string_value for pair in batch.resource.attributes}[
+        "service.name"
+    ] == "renamed"

@@ -57,6 +57,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
         refusal=None,
         fingerprint="fp_a",
         arithmetic="cpu",
+        max_top_logprobs=MAX_TOP_LOGPROBS,
     ):
         self.scripts, self.generations, self.questions, self.orders, self.session_requests = (
             {},
@@ -79,7 +80,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
             reproducible=True,
             max_batch_tokens=512,
             fingerprints=[fingerprint],
-            limits=pb.Limits(max_top_logprobs=MAX_TOP_LOGPROBS),
+            limits=pb.Limits(max_top_logprobs=max_top_logprobs),
         )
         self._arithmetic = arithmetic
         self._step_seconds = step_seconds
@@ -97,6 +98,10 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
     @property
     def sessions(self):
         return [session for stream in list(self._streams) for session in list(stream.sessions.values())]
+
+    @property
+    def owed(self):
+        return [work for stream in list(self._streams) for work in list(stream.owed)]
 
     def announce(self, response):
         for stream in list(self._streams):
@@ -201,6 +206,7 @@ class _Stream:
         for number in request.abort_ids:
             self.running.pop(number, None)
             self.sessions.pop(number, None)
+            self.owed = [work for work in self.owed if getattr(work, "id", None) != number]
 
     def _step(self):
         step = link.Step()

@@ -17,6 +17,8 @@ from tokenloom_executor.sessions.session import ServedSession
 
 # A session's response above this ends its message, which many of them together could make too large.
 _LARGE_BYTES = 1 << 16
+# A frontend reads a message without a pause, in which its streams wait.
+_MOST_JOINED_TOKENS = 1024
 
 
 class FrontendLink:
@@ -76,7 +78,25 @@ class FrontendLink:
         self._outbox.put(None)
 
     def responses(self) -> Iterator[executor_pb2.LinkResponse]:
-        return iter(self._outbox.get, None)
+        """Steps that wait for a busy frontend are joined, since one message costs it less than two."""
+        response = self._outbox.get()
+        while response is not None:
+            if self._outbox.empty():
+                yield response
+                response = self._outbox.get()
+            elif not _join(response, later := self._outbox.get()):
+                yield response
+                response = later
+
+
+def _join(response: executor_pb2.LinkResponse, later: executor_pb2.LinkResponse | None) -> bool:
+    count = len(response.step.token_ids)
+    if later is None or not later.step.token_ids or not 0 < count < _MOST_JOINED_TOKENS:
+        return False
+    for scores in later.step.scores:
+        scores.entry += count
+    response.step.MergeFrom(later.step)
+    return True
 
 
 def _queue_seconds(work: object) -> float:

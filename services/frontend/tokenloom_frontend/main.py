@@ -1,6 +1,7 @@
 """The frontend process: starts, serves, and drains."""
 
 import asyncio
+import ctypes
 import gc
 import signal
 import sys
@@ -27,6 +28,8 @@ from tokenloom_frontend.grpc.standard import Health, add_reflection
 _STOP_SECONDS = 2.0
 # The event loop gives up the GIL at every write, and waits this long to get it back from a busy worker.
 _SWITCH_SECONDS = 0.0002
+# glibc would keep freed blocks of up to 32 MiB in each thread's heap, and a burst's memory with them.
+_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES = -3, 1 << 20
 
 log = structlog.get_logger()
 
@@ -35,6 +38,8 @@ def serve(settings: FrontendSettings) -> None:
     """Returns after SIGTERM or Ctrl-C, once open calls have ended."""
     configure_logs("frontend", settings)
     configure_tracing("frontend", settings)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Or every full collection would walk all imported modules, with every stream waiting.
     gc.freeze()

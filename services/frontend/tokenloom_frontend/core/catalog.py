@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -68,6 +69,8 @@ class ServedModel:
         # A daemon, so that a long download can't hold up an exit.
         threading.Thread(target=self._load, args=[loaded], daemon=True).start()
         self._text = await asyncio.wrap_future(loaded)
+        # Or every full collection would walk the vocabulary, with every stream waiting.
+        gc.freeze()
         await self.pool.run(Dialer(self.settings, self._text, certificates))
 
     def _load(self, loaded: Future[TextModel]) -> None:

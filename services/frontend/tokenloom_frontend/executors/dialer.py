@@ -8,6 +8,9 @@ from tokenloom_common.tls import ExecutorCertificates
 from tokenloom_common.transport import PROTOCOL_VERSION, keepalive_options
 from tokenloom_frontend.text.model import TextModel
 
+# Steps that we are too busy to read then wait at the executor, which joins them, and not in gRPC's buffer.
+_NARROW_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2048)]
+
 
 class Dialer:
     """What all links to one model's executors have in common."""
@@ -38,9 +41,10 @@ class Dialer:
             *keepalive_options(settings.executor_timeout_seconds),
         ]
 
-    def dial(self, address: str, name: str) -> grpc.aio.Channel:
+    def dial(self, address: str, name: str, for_tokens: bool) -> grpc.aio.Channel:
         """The executor's certificate must be for `name`, the HOST:PORT that led to `address`."""
+        options = [*self._options, *(_NARROW_WINDOW if for_tokens else ())]
         if self.certificates.credentials is None:
-            return grpc.aio.insecure_channel(address, self._options)
-        options = [*self._options, ("grpc.ssl_target_name_override", name)]
+            return grpc.aio.insecure_channel(address, options)
+        options.append(("grpc.ssl_target_name_override", name))
         return grpc.aio.secure_channel(address, self.certificates.credentials, options)

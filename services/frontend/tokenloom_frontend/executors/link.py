@@ -6,6 +6,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -37,7 +38,7 @@ class Identity(NamedTuple):
 
 class ExecutorLink:
     def __init__(
-        self, dialer: Dialer, address: str, name: str, hello: bytes, on_change: Callable[[], None]
+        self, dialer: Dialer, address: str, name: str, for_tokens: bool, on_change: Callable[[], None]
     ) -> None:
         """`name` is the HOST:PORT that led to `address`."""
         self.identity = Identity()
@@ -47,10 +48,11 @@ class ExecutorLink:
         # Why the last handshake was refused, if it was.
         self.refusal = ""
         self.receivers: dict[int, Receiver] = {}
-        self.channel = dialer.dial(address, name)
-        self._dialer, self._address, self._name = dialer, address, name
+        self._dial = partial(dialer.dial, address, name, for_tokens)
+        self.channel = self._dial()
+        self._dialer, self._address = dialer, address
         self._credentials = dialer.certificates.credentials
-        self._hello = hello
+        self._hello = dialer.tokens_hello if for_tokens else dialer.bulk_hello
         self._on_change = on_change
         self._ids = itertools.count(1)
         self._outbox: deque[bytes] = deque()
@@ -96,7 +98,7 @@ class ExecutorLink:
             # A channel keeps the certificates that it was made with. A link that works needs no new ones.
             if self._credentials is not self._dialer.certificates.credentials:
                 self._credentials = self._dialer.certificates.credentials
-                old, self.channel = self.channel, self._dialer.dial(self._address, self._name)
+                old, self.channel = self.channel, self._dial()
                 await old.close(_CLOSE_SECONDS)
 
     async def _converse(self) -> str:

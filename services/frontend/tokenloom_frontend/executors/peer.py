@@ -22,8 +22,8 @@ class Peer:
         self.listed = True
         # Unary calls in flight. Closing the channel would cancel the tasks that wait for them.
         self.open_calls = 0
-        self.tokens = ExecutorLink(dialer, address, name, dialer.tokens_hello, on_change)
-        self.bulk = ExecutorLink(dialer, address, name, dialer.bulk_hello, on_change)
+        self.tokens = ExecutorLink(dialer, address, name, for_tokens=True, on_change=on_change)
+        self.bulk = ExecutorLink(dialer, address, name, for_tokens=False, on_change=on_change)
 
     @property
     def ready(self) -> bool:

@@ -1,9 +1,9 @@
 """Parses a request within the byte budget. Two bytes on the wire can take a hundred once they are parsed."""
 
-from collections import Counter
-from typing import TypeVar
+import functools
+from typing import NamedTuple, TypeVar
 
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from tokenloom_common.failures import RequestError, bad_field
@@ -40,7 +40,8 @@ async def decode(kind: type[Request], box: list[bytes], holding: Holding, worker
         if size <= _SMALL_BYTES:
             holding.grow(size * _ID_BYTES)
             return _parse(kind, box[0])
-        holding.grow(size)
+        # Twice, since reading a string from a message copies it.
+        holding.grow(2 * size)
         holding.grow(await workers.run(size, lambda: _WireCounter(box[0]).overhead(kind.DESCRIPTOR)))
         return await workers.run(size, lambda: _parse(kind, box[0]))
     finally:
@@ -70,6 +71,29 @@ def _parse(kind: type[Request], data: bytes) -> Request:
     return request
 
 
+class _Rule(NamedTuple):
+    name: str
+    repeated: bool
+    most_entries: int
+    inner: Descriptor | None
+    holds_ids: bool
+
+
+@functools.cache
+def _rules(kind: Descriptor) -> dict[int, _Rule]:
+    """By number, for the fields that need more than counting."""
+    rules = {}
+    for field in kind.fields:
+        most, inner = _MOST_ENTRIES.get(field.full_name), field.message_type
+        inner = None if inner is None or inner.GetOptions().map_entry else inner
+        holds_ids = field.type in (field.TYPE_UINT32, field.TYPE_UINT64)
+        if most or inner or holds_ids:
+            rules[field.number] = _Rule(
+                field.name, field.is_repeated, most or limits.MAX_FIELDS, inner, holds_ids
+            )
+    return rules
+
+
 class _WireCounter:
     """Walks protobuf's wire format, builds nothing, and stops at the first limit. No request is recursive."""
 
@@ -86,39 +110,41 @@ class _WireCounter:
         return self._fields * _FIELD_BYTES + self._ids * _ID_BYTES
 
     def _walk(self, kind: Descriptor, end: int, path: str) -> None:
-        entries: Counter[int] = Counter()
+        rules, entries = _rules(kind), dict.fromkeys(kind.fields_by_number, 0)
         while self._at < end:
             number, wire_type = divmod(self._varint(), 8)
             self._fields += 1
             if self._fields > limits.MAX_FIELDS:
                 problem = f"brings the request to more than {limits.MAX_FIELDS} fields, the limit"
                 raise bad_field(path.rstrip(".") or "request", problem)
-            if wire_type == _VARINT:
-                self._varint()
-            elif wire_type in (_FIXED32, _FIXED64):
-                self._at += 4 if wire_type == _FIXED32 else 8
-            elif wire_type == _DELIMITED:
+            if wire_type == _DELIMITED:
                 stop = self._varint() + self._at
                 if stop > end:
                     raise DecodeError
-                if field := kind.fields_by_number.get(number):
+                if rule := rules.get(number):
+                    self._enter(rule, entries[number], stop, path + rule.name)
                     entries[number] += 1
-                    self._enter(field, entries[number], stop, path + field.name)
                 self._at = stop
+            elif wire_type == _VARINT:
+                self._varint()
+            elif wire_type in (_FIXED32, _FIXED64):
+                self._at += 4 if wire_type == _FIXED32 else 8
             elif wire_type not in (_START_GROUP, _END_GROUP):
                 raise DecodeError
 
-    def _enter(self, field: FieldDescriptor, entry: int, stop: int, path: str) -> None:
-        if entry > (most := _MOST_ENTRIES.get(field.full_name, entry)):
-            raise bad_field(path, f"has more than {most} entries, the limit")
-        if (inner := field.message_type) is not None:
-            if not inner.GetOptions().map_entry:
-                self._walk(inner, stop, f"{path}[{entry - 1}]." if field.is_repeated else f"{path}.")
-        elif field.type in (field.TYPE_UINT32, field.TYPE_UINT64):
+    def _enter(self, rule: _Rule, index: int, stop: int, path: str) -> None:
+        if index >= rule.most_entries:
+            raise bad_field(path, f"has more than {rule.most_entries} entries, the limit")
+        if rule.holds_ids:
             self._ids += len(self._data[self._at : stop].translate(None, _CONTINUED))
             text_limits.check_count(path, self._ids, limits.MAX_IDS, "ids, with those before it")
+        elif rule.inner is not None and self._at < stop:
+            self._walk(rule.inner, stop, f"{path}[{index}]." if rule.repeated else f"{path}.")
 
     def _varint(self) -> int:
+        if (value := self._data[self._at]) < 128:
+            self._at += 1
+            return value
         value = 0
         for shift in range(0, 70, 7):
             byte = self._data[self._at]

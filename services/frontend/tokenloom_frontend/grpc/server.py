@@ -36,7 +36,7 @@ SERVICES = {
     session_pb2.DESCRIPTOR.services_by_name["SessionService"]: SessionCalls,
     admin_pb2.DESCRIPTOR.services_by_name["AdminService"]: AdminCalls,
 }
-_ARRIVING_REQUESTS = 6
+_ARRIVING_REQUESTS = 4
 _PENDING_CALLS = 16384
 SERVER_OPTIONS = [
     *server_options(MAX_MESSAGE_BYTES),

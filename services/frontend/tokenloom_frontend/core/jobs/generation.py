@@ -227,7 +227,7 @@ class _ChoiceStream(Receiver):
     def take(self, delta: inference_pb2.Choice) -> None:
         """Writes all that is new since the last call, but for log-probabilities."""
         delta.index = self.index
-        delta.token_ids.extend(self.output[self._taken :])
+        delta.token_ids.extend(self.output[self._taken :].tolist())
         self._taken, self.has_delta = len(self.output), False
         if self.finish_reason:
             self.assembler.finish(delta, self.finish_reason)

@@ -1,50 +1,41 @@
 """Decides when streams write, so that a busy frontend sends fewer, longer messages.
 
-A message costs far more than one more token in it does. Writing to every stream after every
-step would leave no time to read the next step, and the backlog would grow where it can't be joined.
+A message costs far more than one more token in it does. gRPC gives us one step, and one new call,
+in a turn of the event loop. A turn that wrote to every stream would fall behind on both.
 """
 
 import asyncio
-import time
+from collections import deque
 
-# The event loop's timers are no finer than this.
-_SHORTEST_REST_SECONDS = 0.001
-# A burst that took longer than this for each writer was held up by something else.
-_MOST_SECONDS_A_WRITE = 0.00015
+_WRITES_A_TURN = 16
+# After this many full turns in a row it rests, which leaves the worker threads some time.
+_BUSY_TURNS = 4
+_REST_SECONDS = 0.001
 
 
 class Pacer:
-    """After each burst of writes it rests for as long as the burst took. When idle, it adds no delay."""
+    """Streams take turns, and each joins the tokens that come while it waits. When idle, it adds no delay."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._burst_size = 0
-        self._resting = False
-        self._held: list[asyncio.Event] = []
+        self._room = _WRITES_A_TURN
+        self._held: deque[asyncio.Event] = deque()
 
     def wake(self, writer: asyncio.Event) -> None:
-        if self._resting:
+        if not self._room:
             self._held.append(writer)
             return
-        if not self._burst_size:
-            self._loop.call_soon(self._close_burst, time.monotonic())
-        self._burst_size += 1
         writer.set()
+        if self._room == _WRITES_A_TURN:
+            self._loop.call_soon(self._turn, 1)
+        self._room -= 1
 
-    def _close_burst(self, started: float) -> None:
-        self._resting = True
-        # Behind the writers, which are all in the loop's queue by now.
-        self._loop.call_soon(self._rest, started)
-
-    def _rest(self, started: float) -> None:
-        seconds = min(time.monotonic() - started, self._burst_size * _MOST_SECONDS_A_WRITE)
-        if seconds < _SHORTEST_REST_SECONDS:
-            self._resume()
+    def _turn(self, busy_turns: int) -> None:
+        if not self._held:
+            self._room = _WRITES_A_TURN
+        elif busy_turns == _BUSY_TURNS:
+            self._loop.call_later(_REST_SECONDS, self._turn, 0)
         else:
-            self._loop.call_later(seconds, self._resume)
-
-    def _resume(self) -> None:
-        self._burst_size, self._resting = 0, False
-        held, self._held = self._held, []
-        for writer in held:
-            self.wake(writer)
+            for _ in range(min(_WRITES_A_TURN, len(self._held))):
+                self._held.popleft().set()
+            self._loop.call_soon(self._turn, busy_turns + 1)
