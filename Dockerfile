@@ -18,7 +18,7 @@ FROM base AS frontend
 RUN pip install --constraint constraints.txt --group frontend
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 USER 10001
-EXPOSE 50051
+EXPOSE 50051 8000
 CMD ["frontend", "--host=0.0.0.0"]
 
 FROM base AS executor

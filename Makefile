@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PORT ?= 50051
+# Unless set: 8000, or any free port if that is taken.
+HTTP_PORT ?= $(TOKENLOOM_HTTP_PORT)
 
 BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
@@ -12,7 +14,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 install: .venv/has-runtime $(BIN)/tokenloom
 
 run: install
-	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)"
+	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)" "$(HTTP_PORT)"
 
 test: install .venv/has-test
 	$(BIN)/pytest -m "not large" --numprocesses 2 --dist loadfile $(ARGS)

@@ -32,9 +32,10 @@ services:
   frontend:
     <<: *service
     build: {context: ., target: frontend}
-    command: [frontend, --host=0.0.0.0, --port=50051, "--executor=executor:50052", --metrics-port=9464]
+    command:
+      [frontend, --host=0.0.0.0, --port=50051, --http-port=8000, "--executor=executor:50052", --metrics-port=9464]
     # On loopback, because nothing here asks callers for a token.
-    ports: ["127.0.0.1:${PORT:-50051}:50051"]
+    ports: ["127.0.0.1:${PORT:-50051}:50051", "127.0.0.1:${HTTP_PORT:-8000}:8000"]
     depends_on: [executor]
     healthcheck:
       <<: *health

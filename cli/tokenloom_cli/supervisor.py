@@ -37,8 +37,9 @@ def supervise(frontend: FrontendSettings, executor: ExecutorSettings) -> None:
     """Returns after SIGTERM or Ctrl-C. Raises StartupError if a service can't be kept running."""
     configure_logs("up", frontend)
     # Before anything downloads a model.
-    for taken in filter(None, (frontend.port, frontend.http_port)):
-        check_port(frontend.host, taken)
+    public_ports = [port for port in (frontend.port, frontend.http_port, frontend.metrics_port) if port]
+    for port in public_ports:
+        check_port(frontend.host, port)
     # Once, so that both services and every restarted executor get the same commit.
     if isinstance(source := locate(frontend.model, frontend.revision), HubCommit):
         log.info("model found", model=frontend.model, commit=source.commit)
@@ -46,17 +47,17 @@ def supervise(frontend: FrontendSettings, executor: ExecutorSettings) -> None:
             replace(frontend, revision=source.commit),
             replace(executor, revision=source.commit),
         )
-    with _private_port(other_than=frontend.port) as port:
+    with _private_port(other_than=public_ports) as port:
         frontend = replace(frontend, executor=(f"{LOOPBACK}:{port}",))
         asyncio.run(_run(frontend, replace(executor, host=LOOPBACK, port=port)))
 
 
 @contextlib.contextmanager
-def _private_port(other_than: int) -> Iterator[int]:
+def _private_port(other_than: list[int]) -> Iterator[int]:
     """A free loopback port, kept from other programs while the executor starts or restarts."""
     with contextlib.ExitStack() as holders:
-        port = other_than
-        while port == other_than:
+        port = other_than[0]
+        while port in other_than:
             holder = holders.enter_context(socket.socket())
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind((LOOPBACK, 0))

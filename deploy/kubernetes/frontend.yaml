@@ -24,6 +24,7 @@ spec:
             - frontend
             - --host=0.0.0.0
             - --port=50051
+            - --http-port=8000
             - --executor=tokenloom-executors:50052
             - --metrics-port=9464
           envFrom:
@@ -35,6 +36,7 @@ spec:
                 secretKeyRef: {name: tokenloom-hub, key: token, optional: true}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9464}
           resources:
             requests: {cpu: "1", memory: 512Mi}
@@ -60,6 +62,7 @@ spec:
   selector: {app: tokenloom-frontend}
   ports:
     - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8000}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

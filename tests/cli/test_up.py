@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -15,7 +16,7 @@ import pytest
 import tokenloom
 from tests.support.mock_hub import REPO, MockHub
 from tests.support.processes import TOKENLOOM, Service, free_port, wait_until
-from tests.support.tools import ROOT
+from tests.support.tools import ROOT, output_of
 
 
 def services(process):
@@ -122,7 +123,7 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
         config = json.loads((path := model / "tokenizer_config.json").read_text())
         del config["chat_template"]
         path.write_text(json.dumps(config))
-    command = ["make", "run", f"MODEL={model}", f"PORT={port}"]
+    command = ["make", "run", f"MODEL={model}", f"PORT={port}", f"HTTP_PORT={free_port()}"]
     with log.open("w") as file:
         make = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
     try:
@@ -131,6 +132,8 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
         assert f'{{"prompt": {{"{prompt}": ' in log.read_text()
         with tokenloom.Client(f"127.0.0.1:{port}") as client:
             assert client.stats()[0].computed_tokens > 0
+        [line] = re.findall(r"^  (curl .*)", log.read_text(), re.M)
+        assert json.loads(output_of(*shlex.split(line), "--noproxy", "*"))["usage"]["completion_tokens"] > 0
         children = services(make)
     finally:
         os.killpg(make.pid, signal.SIGINT)
@@ -140,7 +143,7 @@ def test_make_run_answers_prints_a_line_to_try_and_stops_at_ctrl_c(tiny_model, t
 
 
 def test_killing_make_runs_process_group_leaves_nothing(tiny_model):
-    command = [sys.executable, "scripts/run.py", tiny_model, str(free_port())]
+    command = [sys.executable, "scripts/run.py", tiny_model, str(free_port()), str(free_port())]
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as script:
         try:
             wait_until(lambda: len(services(script)) == 2, 120)

@@ -9,6 +9,7 @@ import subprocess
 
 import grpc
 import kubernetes_validate
+import openai
 import pytest
 import yaml
 from typer.testing import CliRunner
@@ -25,7 +26,7 @@ class Localizer:
     """Moves a container's command to loopback, free ports and the CPU."""
 
     def __init__(self, executor_host):
-        self.ports = {port: str(free_port()) for port in ("50051", "50052", "9464")}
+        self.ports = {port: str(free_port()) for port in ("50051", "50052", "8000", "9464")}
         self._words = {
             **self.ports,
             "0.0.0.0": "127.0.0.1",
@@ -59,6 +60,14 @@ def serves(port):
         return client.generate("the", max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
 
 
+def serves_http(port):
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused") as client:
+        [model] = client.models.list()
+        chat = [{"role": "user", "content": "the"}]
+        answer = client.chat.completions.create(model=model.id, messages=chat, max_completion_tokens=1)
+        return answer.usage.completion_tokens == 1
+
+
 def compose(*flags, **environment):
     command = [tool("docker-compose"), *flags, "config", "--format", "json"]
     return json.loads(output_of(*command, env={"PATH": os.environ["PATH"], **environment}))["services"]
@@ -75,6 +84,7 @@ def test_the_compose_commands_serve_and_pass_their_health_checks(tiny_model):
     environment = {name: value for name, value in services["frontend"]["environment"].items() if value}
     with running([localize(service["command"]) for service in services.values()], environment):
         assert serves(localize.ports[str(services["frontend"]["ports"][0]["target"])])
+        assert serves_http(localize.ports[str(services["frontend"]["ports"][1]["target"])])
         assert [output_of(*check) for check in checks] == ["SERVING\n"] * 2
 
 
@@ -126,7 +136,10 @@ def test_the_kubernetes_commands_serve_and_pass_their_probes(manifests, tiny_mod
         )
     environment = {**environment, "TOKENLOOM_MODEL": str(tiny_model)}
     with running([localize(container["args"]) for container in containers], environment):
-        assert serves(localize.ports["50051"])
+        grpc_port, http_port = (
+            str(each["port"]) for each in manifests["Service", "tokenloom"]["spec"]["ports"]
+        )
+        assert serves(localize.ports[grpc_port]) and serves_http(localize.ports[http_port])
         for container in containers:
             probe = ["health", f"--address=127.0.0.1:{container['readinessProbe']['grpc']['port']}"]
             assert output_of(*localize(probe)) == "SERVING\n"
