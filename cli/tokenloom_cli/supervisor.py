@@ -105,8 +105,12 @@ async def _run(frontend_settings: FrontendSettings, settings: ExecutorSettings) 
         # A second signal cuts the wait short.
         loop.add_signal_handler(number, lambda: hurry.cancel() if stop.done() else stop.cancel())
     executor, frontend, restarts = _Service("executor", settings), _Service("frontend", frontend_settings), 0
-    # By name, so that it finds the executor of the moment.
-    loop.add_signal_handler(signal.SIGHUP, lambda: (frontend.reload(), executor.reload()))
+
+    def reload() -> None:
+        frontend.reload()
+        executor.reload()
+
+    loop.add_signal_handler(signal.SIGHUP, reload)
     try:
         while not await _first_of(stop, frontend.ended, executor.ended) & {stop, frontend.ended}:
             cause = executor.ended.result()
