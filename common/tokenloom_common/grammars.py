@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from subprocess import DEVNULL, PIPE, Popen
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from tokenloom_common import grammar_trial
 from tokenloom_common.failures import RequestError
+from tokenloom_common.grammar_matcher import CompiledGrammar
 from tokenloom_common.grammar_queue import TenantQueue
 
 # llguidance's mark of a special token. No UTF-8 text has this byte, so no text can spell one.
@@ -41,9 +42,9 @@ def refusal(problem: str) -> RequestError:
     return RequestError("BAD_CONSTRAINT", f"constraint can't be used: {problem}", field="constraint")
 
 
-def matcher_refusal(matcher: LLMatcher) -> RequestError:
+def matcher_refusal(error: str) -> RequestError:
     """Without the lines of the grammar that llguidance quotes, most of which the caller didn't write."""
-    lines = matcher.get_error().replace("NoExtensionBias", "no text fits it").splitlines()
+    lines = error.replace("NoExtensionBias", "no text fits it").splitlines()
     problem = " ".join(line.strip()[:300] for line in lines if not _QUOTED.match(line))
     return refusal(problem[:1000])
 
@@ -51,7 +52,7 @@ def matcher_refusal(matcher: LLMatcher) -> RequestError:
 @dataclass(eq=False)
 class _Compilation:
     grammar: str
-    waiting: set[Future[LLMatcher]] = field(default_factory=set)
+    waiting: set[Future[CompiledGrammar]] = field(default_factory=set)
     # Those in whose queues it stands. It starts when the first of them gets to it.
     tenants: set[str] = field(default_factory=set)
     started: bool = False
@@ -69,17 +70,17 @@ class GrammarCompiler:
         self._lock, self._tokenizer_lock = threading.Lock(), threading.Lock()
         self._pending: dict[str, _Compilation] = {}
         # The most recently used comes last. Refusals stay too, since the costliest grammars are among them.
-        self._cache: dict[str, LLMatcher | RequestError] = {}
+        self._cache: dict[str, CompiledGrammar | RequestError] = {}
         # Trial processes exit when their input closes, so none outlives the service.
         self._idle: list[Popen[bytes]] = []
         weakref.finalize(self, _end_all, self._idle)
 
-    def submit(self, grammar: str, tenant: str) -> Future[LLMatcher]:
-        """The matcher is shared, so use only a deep copy. The work stops when all its futures are cancelled.
+    def submit(self, grammar: str, tenant: str) -> Future[CompiledGrammar]:
+        """Requests for one grammar share the work, which stops when all their futures are cancelled.
 
         The future fails with BAD_CONSTRAINT if the grammar is broken or too costly.
         """
-        future: Future[LLMatcher] = Future()
+        future: Future[CompiledGrammar] = Future()
         with self._lock:
             if (outcome := self._cache.pop(grammar, None)) is not None:
                 self._cache[grammar] = outcome
@@ -93,7 +94,7 @@ class GrammarCompiler:
         future.add_done_callback(partial(self._stop_waiting, compilation))
         return future
 
-    def _stop_waiting(self, compilation: _Compilation, future: Future[LLMatcher]) -> None:
+    def _stop_waiting(self, compilation: _Compilation, future: Future[CompiledGrammar]) -> None:
         with self._lock:
             compilation.waiting.discard(future)
             if future.cancelled() and not compilation.waiting and not compilation.ended:
@@ -107,7 +108,7 @@ class GrammarCompiler:
             if compilation.started or compilation.ended:
                 return
             compilation.started = True
-        outcome: LLMatcher | RequestError
+        outcome: CompiledGrammar | RequestError
         try:
             outcome = self._compile(compilation)
         except RequestError as error:
@@ -128,14 +129,14 @@ class GrammarCompiler:
         for future in waiting:
             _deliver(outcome, future)
 
-    def _compile(self, compilation: _Compilation) -> LLMatcher:
+    def _compile(self, compilation: _Compilation) -> CompiledGrammar:
         with self._tokenizer_lock:
             self._tokenizer = self._tokenizer or grammar_trial.new_tokenizer(self._pieces())
         self._try(compilation)
-        matcher = grammar_trial.start_matcher(self._tokenizer, compilation.grammar)
-        if matcher.is_error():
-            raise matcher_refusal(matcher)
-        return matcher
+        compiled = CompiledGrammar(self._tokenizer, compilation.grammar)
+        if compiled.at_start.is_error():
+            raise matcher_refusal(compiled.at_start.get_error())
+        return compiled
 
     def _try(self, compilation: _Compilation) -> None:
         process, table = self._idle_process(), b""
@@ -174,7 +175,7 @@ class GrammarCompiler:
         return None
 
 
-def _deliver(outcome: LLMatcher | RequestError, future: Future[LLMatcher]) -> None:
+def _deliver(outcome: CompiledGrammar | RequestError, future: Future[CompiledGrammar]) -> None:
     if not future.set_running_or_notify_cancel():
         return
     if isinstance(outcome, RequestError):

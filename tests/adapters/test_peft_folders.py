@@ -71,7 +71,10 @@ def test_an_adapter_fits_the_gguf_of_its_model(shelf_for, tiny_model, tmp_path):
     assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
 
 
-@pytest.mark.parametrize("config", [{"bias": "all"}, {"bias": "lora_only"}, {"init_lora_weights": "mica"}])
+@pytest.mark.parametrize(
+    "config",
+    [{"bias": "all"}, {"bias": "lora_only"}, {"init_lora_weights": "mica"}, {"init_lora_weights": "nora"}],
+)
 def test_a_setting_that_leaves_a_plain_adapter_is_served(config, shelf):
     expected = expected_logprobs(load_adapted(shelf.model, shelf.write("a", **config)))
     assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT

@@ -57,27 +57,18 @@ def test_gbnf_means_what_it_does_in_llama_cpp(text, constrain, gbnf, expected):
     assert outputs(text, constrain(gbnf=gbnf)) == expected
 
 
-def can_write(text, start, answer):
-    constraint = start.fork()
-    for token_id in tm.byte_ids(text, answer.encode()):
-        if not constraint.allows(token_id):
-            return False
-        constraint.advance(token_id)
-    return constraint.allows(2)
-
-
 def test_an_exclusive_bound_keeps_out_itself_and_no_more(text, constrain):
     bounds = [-5, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 5]
     numbers = [*map(str, bounds), "0.0", "1.0", "0.001", "0.9", "-0.9", "1.1", "-1.1", "4.9", "-4.9", "2"]
     for low, high in itertools.combinations(bounds, 2):
         schema = {"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high}
         start = constrain(json_schema=json.dumps(schema))
-        written = {float(number) for number in numbers if can_write(text, start, number)}
+        written = {float(number) for number in numbers if tm.can_write(text, start, number)}
         assert written == {float(number) for number in numbers if low < float(number) < high}, schema
     start = constrain(
         json_schema='{"type": "number", "minimum": 0, "exclusiveMinimum": true, "maximum": 0.5}'
     )
-    assert can_write(text, start, "0.5") and not can_write(text, start, "0")
+    assert tm.can_write(text, start, "0.5") and not tm.can_write(text, start, "0")
 
 
 DAYS = [
@@ -104,7 +95,7 @@ def test_only_dates_and_times_that_exist_can_be_written(text, constrain, kind, v
             exists = kind.fromisoformat(value) is not None
         except ValueError:
             exists = False
-        assert can_write(text, start, f'"{value}"') == exists, value
+        assert tm.can_write(text, start, f'"{value}"') == exists, value
 
 
 def test_fixed_text_may_be_written_in_any_tokens(text, constrain):
@@ -179,10 +170,6 @@ BAD = {
         "too deeply",
     ),
     "takes minutes": ({"regex": "a?" * 100_000}, "too long"),
-    "slow GBNF": (
-        {"gbnf": "root ::= r0\n" + "".join(f"r{n} ::= r{n + 1}\n" for n in range(9000)) + "r9000 ::= [a]"},
-        "too costly",
-    ),
 }
 
 

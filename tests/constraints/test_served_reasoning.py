@@ -3,6 +3,7 @@
 import itertools
 import json
 
+import grpc
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -11,6 +12,7 @@ import tokenloom
 from tests.support import text_models as tm
 from tests.support.processes import stack
 from tests.support.tiny_models import CHAT_TEMPLATE, EOS_ID, SHAPES
+from tokenloom.v1 import inference_pb2, inference_pb2_grpc
 
 # Each string is one token, and a script starts with the last token of a prompt.
 THINKS = ["<go>", "<think>", "The Answer", " is 4.", "</think>", "\n\n", "Four.", " Answer:", " 4!"]
@@ -30,7 +32,7 @@ SCHEMA = {"const": {"sum": 4}}
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def service(tmp_path_factory):
     folder = tm.write_byte_level(tmp_path_factory.mktemp("reciter"), TEMPLATE, added=THINKS + CALLS)
     pieces = tm.load(folder).pieces
     torch.manual_seed(0)
@@ -43,7 +45,13 @@ def client(tmp_path_factory):
             for token_id, successor in itertools.pairwise([*ids, EOS_ID]):
                 model.lm_head.weight[successor] += embedding[token_id]
     model.save_pretrained(folder)
-    with stack(folder, "--kv-pages", 64) as service, tokenloom.Client(service.address) as client:
+    with stack(folder, "--kv-pages", 64) as service:
+        yield service
+
+
+@pytest.fixture
+def client(service):
+    with tokenloom.Client(service.address) as client:
         yield client
 
 
@@ -70,6 +78,21 @@ def test_a_constraint_starts_when_the_reasoning_ends(client, variables, reasonin
         reasoning,
         {"sum": 4},
         "stop",
+    )
+
+
+def test_reasoning_ends_at_its_limit_and_is_counted(service):
+    request = inference_pb2.GenerateRequest(prompt={"chat": {"messages": ASK}}, sampling={"temperature": 0})
+    with grpc.insecure_channel(service.address) as channel:
+        generate = inference_pb2_grpc.InferenceServiceStub(channel).Generate
+        assert generate(request).usage.reasoning_tokens == 2
+        request.stopping.max_reasoning_tokens = 1
+        response = generate(request)
+    [choice] = response.choices
+    assert (choice.reasoning, choice.text, response.usage.reasoning_tokens) == (
+        "The Answer",
+        "Four. Answer: 4!",
+        1,
     )
 
 

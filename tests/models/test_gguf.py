@@ -9,7 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as GgmlType
 
 from tests.support.direct_model import DirectModel, expected_logprobs, gap
-from tests.support.families import write_family
+from tests.support.families import YARN, write_family
 from tests.support.gguf_weights import EXPRESSIBLE, GGUF_FAMILIES, as_type, write_gguf
 from tests.support.tiny_models import load_reference
 from tests.support.tools import output_of, tool
@@ -22,6 +22,14 @@ def test_a_gguf_matches_its_safetensors_twin(family, tmp_path):
     folder = write_family(tmp_path / "twin", family, **EXPRESSIBLE.get(family, {}))
     path = write_gguf(folder, tmp_path / "model.gguf")
     assert ("rope_freqs.weight" in read_gguf(path).tensors) == (family in ("llama", "gemma4_text"))
+    assert gap(DirectModel(path).logprobs(), expected_logprobs(load_reference(folder))) < 1e-3
+
+
+def test_yarns_attention_factor_follows_from_its_factor_whatever_the_file_says(tmp_path):
+    folder = write_family(tmp_path / "twin", "qwen3", rope_scaling=YARN | {"factor": 4.0})
+    path = write_gguf(
+        folder, tmp_path / "model.gguf", metadata={"qwen3.rope.scaling.yarn_attn_factor": 0.878}
+    )
     assert gap(DirectModel(path).logprobs(), expected_logprobs(load_reference(folder))) < 1e-3
 
 

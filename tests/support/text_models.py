@@ -156,6 +156,15 @@ def allowed_ids(constraint):
     return np.flatnonzero(np.unpackbits(constraint.allowed().view(np.uint8), bitorder="little")).tolist()
 
 
+def can_write(text, start, answer):
+    constraint = start.fork()
+    for token_id in encode(text, answer):
+        if not constraint.allows(token_id):
+            return False
+        constraint.advance(token_id)
+    return constraint.allows(2)
+
+
 def wander(constraint, ending_ids, chance, favourites=(), max_tokens=3000):
     """A model that writes anything that it may, and the favourites often. None if it never ends."""
     ids = []

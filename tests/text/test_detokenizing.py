@@ -114,3 +114,11 @@ def test_beside_a_stop_string_a_grammar_is_checked_as_on_the_executor(joined_tex
 @pytest.mark.parametrize("strings", [[""], ["a"] * 257, ["a" * 4097]], ids=["empty", "many", "long"])
 def test_bad_stop_strings_are_refused(tiny_text, strings):
     assert "stopping.strings" in tm.refusal("BAD_FIELD", tm.prepare, tiny_text, stopping={"strings": strings})
+
+
+@pytest.mark.parametrize("begun", [1, 2, 3])
+def test_a_character_that_the_prompt_begins_comes_whole(tiny_text, begun):
+    ids = tm.byte_ids(tiny_text, "é😀!".encode())
+    task = tm.prepare(tiny_text, prompt={"tokens": {"ids": ids[: 2 + begun]}})
+    assert tm.join(tm.stream(task, ids[2 + begun :])).text == "😀!"
+    assert tm.join(tm.stream(task, ids[-1:])).text == "!"

@@ -157,4 +157,29 @@ def test_a_vocabulary_that_cannot_be_served_is_refused_by_name(tmp_path, changes
 
 def test_the_files_end_tokens_still_count_with_another_tokenizer(tmp_path, tiny_text):
     model = write_gguf(tmp_path / "model.gguf", eos_token_id=1, eot_token_id=7)
-    assert tm.load(model, tokenizer=tm.write_tiktoken(tmp_path, tiny_text)).eos_ids == [2, 0, 1, 7]
+    flag = tm.write_tiktoken(tmp_path, tiny_text)
+    assert tm.load(model, tokenizer=flag).eos_ids == [2, 0, 1, 7]
+    # These it names only by their spelling.
+    assert tm.load(write_scored(tmp_path / "other.gguf"), tokenizer=flag).eos_ids == [2, 0, 3, 5]
+
+
+def test_where_turns_have_parts_the_end_of_a_part_ends_no_choice(tmp_path):
+    tokens = ["a", "<|end|>", "<|call|>", "<|return|>"]
+    fields = {"token_list": [*tokens, "aa"], "token_types": [1, 3, 3, 3, 1], "token_merges": ["a a"]}
+    assert tm.load(write_gguf(tmp_path / "model.gguf", tokenizer_model="gpt2", **fields)).eos_ids == [2, 3]
+
+
+def test_gemma_4s_vocabulary_merges_by_rank_over_characters(tmp_path):
+    merges = ["▁ a", "a b", "▁ ▁"]
+    text = tm.load(
+        write_scored(tmp_path / "model.gguf", tokenizer_model="gemma4", token_merges=merges, bos_token_id=1)
+    )
+    assert [text.pieces[each] for each in tm.encode(text, "ab ab  é")] == [
+        *(b"<s>", b"ab", b" a", b"b", b"  ", b"\xc3", b"\xa9")
+    ]
+
+
+def test_an_added_token_that_the_template_writes_stays_text_in_a_message(tmp_path):
+    text = tm.load(write_scored(tmp_path / "model.gguf", chat_template="<u>{{ messages[0].content }}"))
+    assert tm.encode_chat(text, [{"role": "user", "content": "a<u>"}]).ids.count(4) == 1
+    assert tm.encode(text, "a<u>").count(4) == 1

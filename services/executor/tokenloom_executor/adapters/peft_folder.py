@@ -35,7 +35,7 @@ class _PeftConfig(Config):
     )  # fmt: skip
     peft_type: Literal["LORA"]
     # The other initializations change the base model's weights as well.
-    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal", "mica"] = True
+    init_lora_weights: Literal[True, False, "gaussian", "eva", "orthogonal", "mica", "nora"] = True
     r: Count = 8
     lora_alpha: Positive = 8.0
     rank_pattern: dict[str, Count] = Field(default_factory=dict)

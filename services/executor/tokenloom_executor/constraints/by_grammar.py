@@ -3,9 +3,9 @@
 import copy
 from typing import NamedTuple
 
-import llguidance
 import numpy as np
 
+from tokenloom_common.grammar_matcher import Matcher
 from tokenloom_common.grammars import matcher_refusal, refusal
 from tokenloom_common.reasoning import Phase, ReasoningState
 from tokenloom_executor.constraints.constraint import Constraint
@@ -25,7 +25,7 @@ class GrammarConstraint(Constraint):
     def __init__(
         self,
         table: TokenTable,
-        matcher: llguidance.LLMatcher,
+        matcher: Matcher,
         endings: Mask,
         masks: ReasoningMasks | None,
         phase: Phase,
@@ -38,7 +38,7 @@ class GrammarConstraint(Constraint):
 
     def fork(self) -> "GrammarConstraint":
         fork = copy.copy(self)
-        fork._matcher = self._matcher.deep_copy()
+        fork._matcher = self._matcher.fork()
         fork._history, fork._output = list(self._history), list(self._output)
         return fork
 
@@ -47,14 +47,14 @@ class GrammarConstraint(Constraint):
         if self._masks and reasoning.phase is not Phase.ANSWER:
             reasoning = self._masks.after(reasoning, token)
         if reasoning.phase is Phase.UNDECIDED:
-            fits = fits and self._matcher.validate_tokens([token]) == 1
+            fits = fits and self._matcher.takes([token])
         if reasoning.phase in (Phase.THINKING, Phase.GAP):
             if matched:
                 self._matcher.rollback(matched)
                 self._by_grammar = None
             matched, fits = 0, True
         elif fits:
-            self._matcher.consume_token(token)
+            self._matcher.consume([token])
             self._by_grammar = None
             matched += 1
         self._history.append(_AfterToken(reasoning, matched, fits))
@@ -69,7 +69,7 @@ class GrammarConstraint(Constraint):
         if reasoning.phase is Phase.UNDECIDED:
             # The matcher may since have forgotten these, on finding that they opened the reasoning.
             self._matcher.rollback(had)
-            self._matcher.consume_tokens(self._output[:matched])
+            self._matcher.consume(self._output[:matched])
         elif had > matched:
             self._matcher.rollback(had - matched)
         self._by_grammar = None
@@ -84,8 +84,8 @@ class GrammarConstraint(Constraint):
         mask, thinking = self._mask(), self._history[-1].reasoning.phase is Phase.THINKING
         if thinking and np.array_equal(mask, self._table.everything):
             return None
-        if self._matcher.is_error():
-            raise matcher_refusal(self._matcher)
+        if self._matcher.error:
+            raise matcher_refusal(self._matcher.error)
         if not mask.any():
             raise refusal("no token can continue the output, other than one that would end it too soon")
         return mask
@@ -95,11 +95,7 @@ class GrammarConstraint(Constraint):
         if not self._can_end():
             return False
         # In free text the last token could come again, and then the mask can wait for the forward pass.
-        if (
-            self._output
-            and not self._matcher.is_stopped()
-            and self._matcher.validate_tokens(self._output[-1:])
-        ):
+        if self._output and self._matcher.takes(self._output[-1:]):
             return False
         return not self._grammar_mask().any()
 
@@ -110,7 +106,7 @@ class GrammarConstraint(Constraint):
     def _grammar_mask(self) -> Mask:
         if self._by_grammar is None:
             everything = self._table.everything
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            bits = np.frombuffer(self._matcher.bitmask(), np.int32)
             self._by_grammar = bits[: len(everything)] & everything
         return self._by_grammar
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 
-from llguidance import LLMatcher
-
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError
+from tokenloom_common.grammar_matcher import CompiledGrammar, Matcher
 from tokenloom_common.grammars import GrammarCompiler, refusal
 from tokenloom_common.reasoning import Phase
 from tokenloom_executor.constraints.by_grammar import GrammarConstraint
@@ -40,11 +39,11 @@ class Grammars:
         """
         result: Future[Constraint] = Future()
 
-        def start(compiled: Future[LLMatcher] | None) -> None:
+        def start(compiled: Future[CompiledGrammar] | None) -> None:
             if not result.set_running_or_notify_cancel():
                 return
             try:
-                result.set_result(self._start(compiled and compiled.result().deep_copy(), generation))
+                result.set_result(self._start(Matcher(compiled.result()) if compiled else None, generation))
             except RequestError as error:
                 result.set_exception(error)
             except Exception as error:
@@ -58,7 +57,7 @@ class Grammars:
             _starter.submit(start, None)
         return result
 
-    def _start(self, matcher: LLMatcher | None, generation: executor_pb2.Generation) -> Constraint:
+    def _start(self, matcher: Matcher | None, generation: executor_pb2.Generation) -> Constraint:
         table, reasoning, phase = self._table(), generation.reasoning, Phase.ANSWER
         if generation.HasField("reasoning"):
             if not reasoning.end_ids or max([*reasoning.start_ids, *reasoning.end_ids]) >= table.count:

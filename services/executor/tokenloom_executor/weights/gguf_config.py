@@ -57,7 +57,7 @@ class _Scaling(Config):
     rope_type: Literal["none", "linear", "yarn", "longrope"] | None = Field(None, alias="type")
     factor: float | None = None
     original_max_position_embeddings: int | None = Field(None, alias="original_context_length")
-    attention_factor: Positive | None = Field(None, alias="yarn_attn_factor")
+    # No yarn_attn_factor: llama.cpp reads it only for Grok, and otherwise derives the factor.
     beta_fast: Positive | None = Field(None, alias="yarn_beta_fast")
     beta_slow: Positive | None = Field(None, alias="yarn_beta_slow")
 

@@ -166,15 +166,13 @@ class ChatRenderer:
 
     def _spellings_for_assistant(self, analysis: Analysis) -> Spellings:
         """Its earlier turns, and template arguments, may hold the markers of its own reasoning and calls."""
-        special, syntax = self._tokenizer.spellings.ids, analysis.syntax
-        ends = {*self._analyser.eos, *syntax.form.turn_ends}
-        own = {
-            i
-            for name, i in self._tokenizer.added_markers.items()
-            if i in syntax.stand_ins and name not in ends
-        }
+        tokenizer, syntax = self._tokenizer, analysis.syntax
+        markers = syntax.atoms.runs(
+            f"{syntax.reasoning.opening} {syntax.reasoning.closing} {syntax.form.calls[0]}"
+        )
+        own = tokenizer.added_markers.keys() & markers
         return Spellings(
-            special | {name: i for name, i in self._tokenizer.structure.ids.items() if i not in own}
+            {name: token_id for name, token_id in tokenizer.structure.ids.items() if name not in own}
         )
 
 

@@ -3,8 +3,7 @@
 from concurrent.futures import Future
 from functools import cached_property
 
-from llguidance import LLMatcher
-
+from tokenloom_common.grammar_matcher import CompiledGrammar, Matcher
 from tokenloom_common.grammars import SPECIAL_MARK, GrammarCompiler
 from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer
 
@@ -12,7 +11,7 @@ from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer
 class Fit:
     """One choice's text, matched byte by byte, since a stop string can start inside a token."""
 
-    def __init__(self, compiled: Future[LLMatcher], first_byte_id: int) -> None:
+    def __init__(self, compiled: Future[CompiledGrammar], first_byte_id: int) -> None:
         self.compiled, self._first_byte_id = compiled, first_byte_id
         # The text can leave the grammar: it lacks any special token or tool call that the grammar has.
         self._astray = False
@@ -21,12 +20,14 @@ class Fit:
         return Fit(self.compiled, self._first_byte_id)
 
     @cached_property
-    def _matcher(self) -> LLMatcher:
-        return self.compiled.result().deep_copy()
+    def _matcher(self) -> Matcher:
+        return Matcher(self.compiled.result())
 
     def advance(self, text: str) -> None:
         ids = [self._first_byte_id + byte for byte in text.encode()]
-        self._astray = self._astray or self._matcher.try_consume_tokens(ids) < len(ids)
+        if ids and not self._astray:
+            self._astray = not self._matcher.takes(ids)
+            self._matcher.consume([] if self._astray else ids)
 
     @property
     def satisfied(self) -> bool:

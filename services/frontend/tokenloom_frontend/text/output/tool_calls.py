@@ -64,7 +64,7 @@ class ToolCallParser:
 
     def _parse(self) -> Reading[None]:
         reader, syntax = self._reader, self._syntax
-        # Whether only whitespace has come since the start, or since a call.
+        # Whether only whitespace has come since the start, a marker or a call.
         fresh, gap = True, SPACES
         while (yield from reader.peek() if fresh else reader.until(syntax.first_chars, self._text.append)):
             spaces = (yield from reader.span(gap)) if fresh else ""
@@ -74,6 +74,7 @@ class ToolCallParser:
                     fresh, gap = True, _AFTER_BARE_CALL if call.bare else SPACES
                     continue
                 if (yield from self._marker(fresh)):
+                    fresh = True
                     continue
             except MismatchError:
                 pass

@@ -28,6 +28,9 @@ def _excluding(branch: Any, other: Any, types: frozenset[str], inspector: Inspec
         return {}
     if shared <= {"integer", "number"} and _apart(inspector.parts(branch), inspector.parts(other)):
         return {}
+    if shared == {"array"}:
+        mine, theirs = (_items_of(inspector.parts(each)) for each in (branch, other))
+        return {"minItems": 1} if _never_alike(mine, theirs, None, inspector) else None
     # Keywords about keys say nothing of other values, so a branch with no type is taken to mean an object.
     only_objects = {"type": "object"} if shared != {"object"} else {}
     if "object" not in shared:
@@ -35,15 +38,24 @@ def _excluding(branch: Any, other: Any, types: frozenset[str], inspector: Inspec
     required, listed = inspector.required(branch), inspector.keys(branch)
     # A discriminator with a default isn't required, though no value can do without it.
     for key in dict.fromkeys(required + listed):
-        mine, theirs = inspector.types(branch, key), inspector.types(other, key)
-        differs = not mine & theirs or _differ(inspector.values(branch, key), inspector.values(other, key))
-        if differs and (key in required or (mine and theirs)):
+        allowed_in_both = inspector.types(branch, key) and inspector.types(other, key)
+        if _never_alike(branch, other, key, inspector) and (key in required or allowed_in_both):
             return only_objects | ({} if key in required else {"required": [key]})
     # Leave out a key that only the other branch knows, and needs.
     for key in inspector.required(other):
         if key not in required and (key not in listed or not inspector.types(branch, key)):
             return only_objects | {"properties": {key: False}}
     return None
+
+
+def _items_of(parts: list[Schema]) -> Schema:
+    plain = [part for part in parts if "prefixItems" not in part and isinstance(part.get("items"), dict)]
+    return {"allOf": [part["items"] for part in plain]}
+
+
+def _never_alike(schema: Any, other: Any, key: str | None, inspector: Inspector) -> bool:
+    shared = inspector.types(schema, key) & inspector.types(other, key)
+    return not shared or _differ(inspector.values(schema, key), inspector.values(other, key))
 
 
 def _differ(values: list[Any] | None, others: list[Any] | None) -> bool:

@@ -60,7 +60,7 @@ class Inspector:
             key = step.replace("~1", "/").replace("~0", "~")
             if not isinstance(target, dict) and not (isinstance(target, list) and key.isdecimal()):
                 raise LookupError
-            target, path = target[key if isinstance(target, dict) else int(key)], pointer(path, key)
+            target, path = target[key] if isinstance(target, dict) else target[int(key)], pointer(path, key)
         return target, path
 
     def parts(self, schema: Any) -> list[Schema]:
