@@ -46,11 +46,9 @@ class Service:
         self.address = f"127.0.0.1:{self.port}"
         descriptor, path = tempfile.mkstemp(suffix=".log")
         self._log = Path(path)
-        arguments = [*program, command, *map(str, ["--model", model, "--port", self.port, *flags])]
-        self.process = subprocess.Popen(
-            arguments, stdout=descriptor, stderr=descriptor, env={**os.environ, **(env or {})}
-        )
         os.close(descriptor)
+        arguments = [command, *map(str, ["--model", model, "--port", self.port, *flags])]
+        self.process = self._start(program, arguments, env)
         options = [
             ("grpc.max_receive_message_length", -1),
             ("grpc.initial_reconnect_backoff_ms", 100),
@@ -60,6 +58,12 @@ class Service:
         self.channel = grpc.insecure_channel(self.address, options)
         self.inference = inference_pb2_grpc.InferenceServiceStub(self.channel)
         self.admin = admin_pb2_grpc.AdminServiceStub(self.channel)
+
+    def _start(self, program, arguments, env):
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                [*program, *arguments], stdout=log, stderr=log, env=os.environ | (env or {})
+            )
 
     @property
     def log(self):
