@@ -47,6 +47,7 @@ def test_it_gives_the_same_bits_alone_cached_in_a_crowd_and_scored(served):
     assert (cached.choices, cached.usage.cached_tokens) == (alone[-1], len(prompts[-1]))
     service.admin.ClearPrefixCache(admin_pb2.ClearPrefixCacheRequest())
     assert [response.choices for response in at_once(service, messages * 2)] == alone * 2
+    assert service.stats().preemptions
 
     (drawn,) = alone[0]
     forced = {

@@ -12,7 +12,7 @@ from .attention_tiles import (
     SPAN,
     STRANDS,
     VALUES,
-    Head,
+    KvHead,
     Span,
     add_values,
     clear,
@@ -99,7 +99,7 @@ def _attend_pass(
     values_offset = 0 if job.latent else job.keys * PAGE_SIZE * size
     pages = job.lists + job.page_starts[first_row]
     keys = job.cache + number * job.keys // job.groups * PAGE_SIZE * size
-    head = Head(keys, job.page_stride, values_offset, size, pages, last_slot // PAGE_SIZE)
+    head = KvHead(keys, job.page_stride, values_offset, size, pages, last_slot // PAGE_SIZE)
     tiles, step = (count + TILE_ROWS - 1) // TILE_ROWS, job.split * SPAN
     first_start = (first_slot // SPAN + (strand - first_slot // SPAN) % job.split) * SPAN
     for start in range(first_start, last_slot + 1, step):
@@ -108,7 +108,7 @@ def _attend_pass(
             whole = Span(start, max(start, first_slot), min(start + SPAN, last_slot + 1), start + step)
             turned = latent_values(room, head, job.value_size, whole)
             own_pages, last_page = job.span_pages + -start // PAGE_SIZE, (whole.end - 1) // PAGE_SIZE
-            values = Head(turned, PAGE_SIZE * job.latent, 0, job.latent, own_pages, last_page)
+            values = KvHead(turned, PAGE_SIZE * job.latent, 0, job.latent, own_pages, last_page)
         for tile in range(tiles):
             top, bottom = share(count, tiles, tile)
             first = max(start, job.slots[first_row + top // group] + 1 - job.window)

@@ -39,7 +39,7 @@ WEIGHTS, HIGHEST, VALUES = 0, LANES, 2 * LANES
 NO_SCORE = -3e38
 
 
-class Head(NamedTuple):
+class KvHead(NamedTuple):
     """One key head's part of the cache, as one pass sees it."""
 
     keys: Any
@@ -61,7 +61,7 @@ class Span(NamedTuple):
     following: Any
 
 
-def _keys(head: Head, page: Value) -> Any:
+def _keys(head: KvHead, page: Value) -> Any:
     return head.keys + head.page_stride * head.pages[smaller(page, head.last_page)]
 
 
@@ -70,7 +70,7 @@ def _pages(span: Span) -> tuple[Value, Value]:
 
 
 @emitted()
-def prefetch_keys(head: Head, span: Span) -> None:
+def prefetch_keys(head: KvHead, span: Span) -> None:
     for page in loop(*_pages(span)):
         keys = _keys(head, page)
         for offset in loop(0, head.size * PAGE_SIZE, CACHE_LINE // 2):
@@ -78,7 +78,7 @@ def prefetch_keys(head: Head, span: Span) -> None:
 
 
 @emitted()
-def score(scores: Value, queries: Any, count: Value, head: Head, span: Span) -> None:
+def score(scores: Value, queries: Any, count: Value, head: KvHead, span: Span) -> None:
     """Fills whole pages of `scores`, which is [count][SPAN], and meanwhile fetches those pages' values."""
     tiling, (first, end) = unit().float_tiling, _pages(span)
     ahead = Lookahead(head.values_offset * 2, Value(I64(CACHE_LINE)))
@@ -120,7 +120,7 @@ def weigh(scores: Value, partial: Value, size: Value, span: Span, first_seen: Va
 
 
 @emitted()
-def add_values(partials: Any, weights: Value, count: Value, head: Head, span: Span) -> None:
+def add_values(partials: Any, weights: Value, count: Value, head: KvHead, span: Span) -> None:
     """Reads no slot outside the span's range, and meanwhile fetches the keys of the following span.
 
     If the size isn't whole vectors, the last reads past its slot into lanes that nothing uses.
@@ -148,7 +148,7 @@ def add_values(partials: Any, weights: Value, count: Value, head: Head, span: Sp
 
 
 @emitted(types.CPointer(types.int16))
-def latent_values(room: Value, head: Head, latent: Value, span: Span) -> Value:
+def latent_values(room: Value, head: KvHead, latent: Value, span: Span) -> Value:
     """Turns the last `latent` elements of the span's keys into pages of values, and returns where they are.
 
     A slot takes whole vectors. If the keys have fewer elements, the last is repeated.

@@ -37,7 +37,7 @@ STRIP = 4 if HOST.bits == 512 else 2
 LEAST_LOG_DECAY = -40.0
 
 
-class Delta(NamedTuple):
+class DeltaJob(NamedTuple):
     result: Matrix
     qkv: Matrix
     z: Matrix
@@ -73,7 +73,7 @@ def _softplus(x: Value) -> Value:
 
 
 @emitted()
-def _prepare_row(job: Delta, row: Value) -> None:
+def _prepare_row(job: DeltaJob, row: Value) -> None:
     """Scales the queries and keys in place, and fills in the factors."""
     factors, ba = row_of(job.factors, row), row_of(job.ba, row)
     for chunk in chunks(job.values):
@@ -99,7 +99,7 @@ def _prepare_row(job: Delta, row: Value) -> None:
 
 @operation
 def _prepare(args: Longs, task: int, thread: int) -> None:
-    job = read(Delta, args)
+    job = read(DeltaJob, args)
     first, end = share(job.pass_starts[job.rows], job.shares, task)
     for row in range(first, end):
         _prepare_row(job, row)
@@ -107,7 +107,14 @@ def _prepare(args: Longs, task: int, thread: int) -> None:
 
 @emitted()
 def _advance(
-    job: Delta, row: Value, head: Value, panel: Value, count: Value, before: Value, after: Value, soon: Value
+    job: DeltaJob,
+    row: Value,
+    head: Value,
+    panel: Value,
+    count: Value,
+    before: Value,
+    after: Value,
+    soon: Value,
 ) -> None:
     """Takes `count` panels through one row. `soon` is memory to fetch meanwhile, as much as they hold.
 
@@ -147,7 +154,7 @@ def _advance(
 
 
 @compiled
-def _scan_pass(job: Delta, head: int, first: int, end: int, next_first: int) -> None:
+def _scan_pass(job: DeltaJob, head: int, first: int, end: int, next_first: int) -> None:
     panels, length = -(-job.value_size // LANES), job.key_size * LANES
     panel = 0
     while panel < panels:
@@ -166,7 +173,7 @@ def _scan_pass(job: Delta, head: int, first: int, end: int, next_first: int) -> 
 
 @operation
 def _scan(args: Longs, task: int, thread: int) -> None:
-    job = read(Delta, args)
+    job = read(DeltaJob, args)
     head, number = divmod(task, job.shares)
     real = job.pass_starts[job.rows]
     while number < job.rows and job.pass_starts[number] < real:
@@ -177,7 +184,7 @@ def _scan(args: Longs, task: int, thread: int) -> None:
 
 
 @emitted()
-def _finish_row(job: Delta, row: Value) -> None:
+def _finish_row(job: DeltaJob, row: Value) -> None:
     result, z, size = row_of(job.result, row), row_of(job.z, row), job.value_size
     for start in loop(0, job.values * size, size):
         normalize_row(result + start, result + start, size, job.norm_scale, job.norm_epsilon, Value(F32(0)))
@@ -188,7 +195,7 @@ def _finish_row(job: Delta, row: Value) -> None:
 
 @operation
 def _finish(args: Longs, task: int, thread: int) -> None:
-    job = read(Delta, args)
+    job = read(DeltaJob, args)
     first, end = share(job.rows, job.shares, task)
     for row in range(first, end):
         if row < job.pass_starts[job.rows]:
@@ -205,7 +212,7 @@ def delta_rule(
     weights = rule.rate, rule.rate_bias, rule.norm_scale, rule.norm_epsilon, heads.key_size**-0.5
     lists = batch.pass_starts, batch.state_sources, batch.state_targets
     shape = heads.keys, heads.key_size, heads.values, heads.value_size, rows, recorder.row_tasks(rows, width)
-    job = Delta(result, qkv, z, ba, factors, *weights, states, *lists, *shape)
+    job = DeltaJob(result, qkv, z, ba, factors, *weights, states, *lists, *shape)
     by_head = job._replace(shares=min(rows, -(-4 * recorder.threads // heads.values)))
     recorder.run(_prepare, job.shares, job)
     recorder.run(_scan, heads.values * by_head.shares, by_head)

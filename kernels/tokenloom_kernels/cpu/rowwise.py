@@ -157,7 +157,7 @@ def activate(recorder: Recorder, x: Tensor, activation: Activation, gated: bool)
     return gate(recorder, x[:, width:] if gated else None, x[:, None, :width], activation)
 
 
-class Scaling(NamedTuple):
+class LogitScaling(NamedTuple):
     logits: Matrix
     scale: float
     capped: int
@@ -168,7 +168,7 @@ class Scaling(NamedTuple):
 
 
 @emitted()
-def _scale_run(job: Scaling, logits: Value, count: Value) -> None:
+def _scale_run(job: LogitScaling, logits: Value, count: Value) -> None:
     for capped in cases(job.capped, [False, True]):
         for chunk in chunks(count):
             x = chunk.load(logits) * job.scale
@@ -180,7 +180,7 @@ def _scale_run(job: Scaling, logits: Value, count: Value) -> None:
 
 @operation
 def _scale_logits(args: Longs, task: int, thread: int) -> None:
-    job = read(Scaling, args)
+    job = read(LogitScaling, args)
     first, end = share(job.width, job.parts, task % job.parts)
     _scale_run(job, row_of(job.logits, task // job.parts) + first, end - first)
 
@@ -188,7 +188,9 @@ def _scale_logits(args: Longs, task: int, thread: int) -> None:
 def scale_logits(recorder: Recorder, logits: Tensor, scale: float, cap: float | None) -> None:
     rows, width = logits.shape
     parts = math.ceil(width / (4 * SMALLEST_TASK))
-    recorder.run(_scale_logits, rows * parts, Scaling(logits, scale, bool(cap), cap or 0.0, width, parts))
+    recorder.run(
+        _scale_logits, rows * parts, LogitScaling(logits, scale, bool(cap), cap or 0.0, width, parts)
+    )
 
 
 class Copy(NamedTuple):

@@ -49,7 +49,7 @@ def inner_loops(unit):
             # Only a tall tile of floats needs every register.
             height = unit.float_tiling.rows if layout.format is WeightFormat.F16 else 1
             linear.emit_tile(job, tile, Lookahead(*numbers[:2]), layout, height)
-        head = attention_tiles.Head(halves, *numbers[:3], pages, numbers[3])
+        head = attention_tiles.KvHead(halves, *numbers[:3], pages, numbers[3])
         span = attention_tiles.Span(*numbers[4:8])
         attention_tiles.score(floats, rows, Value(I64(3)), head, span)
         attention_tiles.weigh(floats, floats + 512, numbers[0], span, *numbers[1:3])

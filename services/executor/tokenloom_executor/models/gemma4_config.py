@@ -92,7 +92,7 @@ class Gemma4Config(WindowedConfig):
         return (self._overrides(layer).intermediate_size or self.intermediate_size) * (1 + doubled)
 
     def routing(self) -> RoutingRule:
-        return _Experts.parse(self.model_dump(include=set(_Experts.model_fields))).routing()
+        return _ExpertSettings.parse(self.model_dump(include=set(_ExpertSettings.model_fields))).routing()
 
     def rope(self) -> RopeConfig:
         return self.merge_rope(self.global_section, {}, 1_000_000.0)
@@ -110,7 +110,7 @@ class Gemma4Config(WindowedConfig):
         return _LayerOverrides(head_dim=self.global_head_dim, num_key_value_heads=keys)
 
 
-class _Experts(Config):
+class _ExpertSettings(Config):
     num_experts: ExpertCount
     top_k_experts: Choices
     moe_intermediate_size: Count

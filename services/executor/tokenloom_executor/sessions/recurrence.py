@@ -27,7 +27,7 @@ from tokenloom_executor.sessions.transaction import NotYet, unsupported
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
-class Checkpoint(NamedTuple):
+class SavedState(NamedTuple):
     length: int
     state: int
 
@@ -53,13 +53,13 @@ class PassStates:
         # The adapter of the rows that are being replayed.
         self._lease: tuple[common_pb2.Adapter, SharedLease] | None = None
 
-    def source(self, step: Step, slot: int) -> Checkpoint | None:
+    def source(self, step: Step, slot: int) -> SavedState | None:
         """The nearest checkpoint at or before `slot`. None if the pass must wait for a later step."""
         pool, found = self._pool, self._nearest(slot)
         needed = 1 + (found.length > 0 and not pool.holders(found.state))
         return found if pool.available >= needed and not step.writes(found.state) else None
 
-    def replay(self, step: Step, source: Checkpoint, end: int, tables: BlockTables) -> OnRetire | None:
+    def replay(self, step: Step, source: SavedState, end: int, tables: BlockTables) -> OnRetire | None:
         """Runs the inputs from `source` towards slot `end` again, as far as they have one adapter."""
         adapter = self._input(source.length).adapter
 
@@ -79,7 +79,7 @@ class PassStates:
         self._advance(step, source, source.length + len(inputs))
         return lambda _: self._pool.release(self._holds.popleft())
 
-    def run(self, step: Step, source: Checkpoint, end: int) -> OnRetire:
+    def run(self, step: Step, source: SavedState, end: int) -> OnRetire:
         """Follows the pass of the command's own rows from `source` up to slot `end`."""
         if not self._recorded:
             self._record()
@@ -130,11 +130,11 @@ class PassStates:
         assert found is not None
         return found
 
-    def _nearest(self, slot: int) -> Checkpoint:
+    def _nearest(self, slot: int) -> SavedState:
         for length in range(slot, 0, -1):
             if (state := self._pool.find(self._input(length - 1).serial)) is not None:
-                return Checkpoint(length, state)
-        return Checkpoint(0, self._pool.empty_state)
+                return SavedState(length, state)
+        return SavedState(0, self._pool.empty_state)
 
     def _record(self) -> None:
         """Waits until the rows are planned, since a request that fails before that must change nothing."""
@@ -151,7 +151,7 @@ class PassStates:
             self._input(self._end - 2).kept = True
         self._recorded = True
 
-    def _advance(self, step: Step, source: Checkpoint, end: int) -> None:
+    def _advance(self, step: Step, source: SavedState, end: int) -> None:
         pool, start, tail = self._pool, source.length, tail_start(self._end)
         if held := [source.state] if start else []:
             pool.share(source.state)

@@ -15,7 +15,7 @@ from tokenloom_common.tls import ExecutorCertificates
 from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.discovery import Target, targets_by_model
 from tokenloom_frontend.executors.pool import ExecutorPool
-from tokenloom_frontend.executors.routing import PrefixRouter, Router
+from tokenloom_frontend.executors.routing import ExecutorRouter, PrefixRouter
 from tokenloom_frontend.text.loading import load_text
 from tokenloom_frontend.text.model import TextModel
 
@@ -30,7 +30,7 @@ class ServedModel:
     ) -> None:
         self.name = settings.served_model_name or settings.model
         self.settings = settings
-        router = PrefixRouter() if settings.routing == "prefix" else Router()
+        router = PrefixRouter() if settings.routing == "prefix" else ExecutorRouter()
         self.pool = ExecutorPool(targets, router, on_change)
         self._text: TextModel | None = None
 

@@ -11,7 +11,7 @@ from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.discovery import Target
 from tokenloom_frontend.executors.link import Identity
 from tokenloom_frontend.executors.peer import Peer
-from tokenloom_frontend.executors.routing import Router
+from tokenloom_frontend.executors.routing import ExecutorRouter
 
 _LOOKUP_SECONDS = 1.0
 
@@ -19,7 +19,9 @@ log = structlog.get_logger()
 
 
 class ExecutorPool:
-    def __init__(self, targets: Sequence[Target], router: Router, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, targets: Sequence[Target], router: ExecutorRouter, on_change: Callable[[], None]
+    ) -> None:
         self.peers: dict[str, Peer] = {}
         self.ready: list[Peer] = []
         # From the ready executor with the shortest context. It stays when the last executor goes.

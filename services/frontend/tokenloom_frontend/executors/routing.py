@@ -13,7 +13,7 @@ _REMEMBERED_BLOCKS = 16384
 _LEAST_MATCHED_SHARE = 0.25
 
 
-class Router:
+class ExecutorRouter:
     """Round robin."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class Router:
         """The executor's cache is gone."""
 
 
-class PrefixRouter(Router):
+class PrefixRouter(ExecutorRouter):
     """Prefers the executor that was sent the longest start of this prompt, unless it is much busier.
 
     It only remembers what it sent, so it may be wrong. That costs a prefill, and changes no answer.
