@@ -1,13 +1,15 @@
-"""Mixed traffic at two executors that are killed and frozen, checked against its own undisturbed run."""
+"""Tenants' traffic through kills, freezes, reloads and a rollout, checked against its undisturbed run."""
 
 import argparse
 import collections
 import contextlib
+import itertools
 import random
 import re
 import signal
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
@@ -16,14 +18,26 @@ from pathlib import Path
 import psutil
 
 from benchmarks import soak_traffic
-from tests.support.calls import all_stats
+from tests.support.calls import all_stats, bearer, refusal
 from tests.support.processes import START_SECONDS, Service, wait_until
 from tests.support.tiny_models import write_model
+from tokenloom.v1 import inference_pb2
 
 CONCURRENCY = 16
+# A lighter load, which leaves an executor the time to start.
+ROLLOUT_CONCURRENCY, ROLLOUT_PAUSE_SECONDS = 6, 0.1
 FAULTS = ["kill", "freeze", "kill", "freeze", "kill both"]
 # So few pages that sequences are preempted.
-EXECUTOR_FLAGS = ["--kv-pages", 96, "--max-batch-tokens", 160, "--threads", 1]
+EXECUTOR_FLAGS = [
+    "--kv-pages",
+    96,
+    "--max-batch-tokens",
+    160,
+    "--threads",
+    1,
+    "--drain-seconds",
+    soak_traffic.HANG_SECONDS,
+]
 FRONTEND_FLAGS = [
     *("--executor-timeout-seconds", 2),
     *("--failover-seconds", soak_traffic.HANG_SECONDS),
@@ -52,37 +66,40 @@ class Report:
 
 class Cluster(contextlib.ExitStack):
     def start(self, model):
-        self._model = model
+        self._model, self._reloads = model, 0
+        self._auth_file = Path(self.enter_context(tempfile.TemporaryDirectory())) / "auth.toml"
+        self._auth_file.write_text(_auth_file(0))
         self.executors = [self._start_executor() for _ in range(2)]
         addresses = [f"--executor={executor.address}" for executor in self.executors]
         self.frontend = self.enter_context(
-            Service("frontend", model, *addresses, *FRONTEND_FLAGS)
+            Service("frontend", model, *addresses, "--auth-file", self._auth_file, *FRONTEND_FLAGS)
         ).wait_ready()
+
+    def stats(self):
+        return all_stats(self.frontend, metadata=bearer("operator"))
 
     def settle(self):
         """Waits for both executors, and returns their stats once they hold nothing."""
 
         def idle():
-            stats = all_stats(self.frontend)
+            stats = self.stats()
             busy = any(s.running or s.waiting or s.held_pages or s.sessions or not s.ready for s in stats)
             return None if busy else stats
 
-        wait_until(lambda: all(stats.ready for stats in all_stats(self.frontend)), START_SECONDS)
+        wait_until(lambda: all(stats.ready for stats in self.stats()), START_SECONDS)
         try:
             return wait_until(idle)
         except AssertionError:
-            raise AssertionError(
-                f"an idle executor holds work or pages: {all_stats(self.frontend)}"
-            ) from None
+            raise AssertionError(f"an idle executor holds work or pages: {self.stats()}") from None
 
     def disturb(self, fault):
         """Strikes the busier executor."""
-        load = {stats.address: stats.running for stats in all_stats(self.frontend)}
+        load = {stats.address: stats.running for stats in self.stats()}
         victim = max(self.executors, key=lambda executor: load[executor.address])
         if fault == "freeze":
             victim.process.send_signal(signal.SIGSTOP)
             try:
-                wait_until(lambda: not all(stats.ready for stats in all_stats(self.frontend)))
+                wait_until(lambda: not all(stats.ready for stats in self.stats()))
             finally:
                 victim.process.send_signal(signal.SIGCONT)
             return
@@ -91,12 +108,54 @@ class Cluster(contextlib.ExitStack):
             dead.process.wait()
             self.executors[self.executors.index(dead)] = self._start_executor(dead.port)
 
+    def reload(self):
+        """A good file with other limits and one other token, and then a broken one, which changes nothing."""
+        self._reloads += 1
+        for content in (_auth_file(self._reloads), "[tenants"):
+            self._auth_file.write_text(content)
+            done = self.frontend.log.count("failures=")
+            for service in (self.frontend, *self.executors):
+                service.process.send_signal(signal.SIGHUP)
+            wait_until(lambda done=done: self.frontend.log.count("failures=") > done)
+        tokenize, asked = (
+            self.frontend.inference.Tokenize,
+            inference_pb2.TokenizeRequest(prompt={"text": "a"}),
+        )
+        tokenize(asked, metadata=bearer(f"spare-{self._reloads}"))
+        assert refusal(tokenize, asked, metadata=bearer(f"spare-{self._reloads - 1}"))[0][1] == "BAD_TOKEN"
+
+    def roll_out(self, model):
+        """Drains and replaces one executor at a time."""
+        self._model = model
+        for index, old in enumerate(self.executors):
+            old.process.terminate()
+            assert old.process.wait(soak_traffic.HANG_SECONDS) == 0, old.log
+            self.executors[index] = self._start_executor(old.port)
+            wait_until(lambda: all(stats.ready for stats in self.stats()), START_SECONDS)
+
     def _start_executor(self, port=None):
         return self.enter_context(Service("executor", self._model, *EXECUTOR_FLAGS, port=port))
 
 
-def soak(model, requests, faults, seed=0, progress=lambda line: None):
-    """One round of requests for each fault: all rounds undisturbed first, and then all with their faults."""
+def _auth_file(version):
+    tenants = "".join(f'{name} = ["{name}"]\n' for name in soak_traffic.TENANTS)
+    return f"""
+        admin = ["operator"]
+        [tenants]
+        {tenants}
+        spare = ["spare-{version}"]
+        [limits]
+        search = {{ weight = {1 + version % 4} }}
+        support = {{ weight = 0.5, tokens_per_minute = 100_000_000 }}
+        trial = {{ max_requests = {2 + version % 2}, session_pages = 24 }}
+    """
+
+
+def soak(model, fine_tune, requests, faults, seed=0, progress=lambda line: None):
+    """One round of requests for each fault: all rounds undisturbed first, and then all with their faults.
+
+    Last, the first round is sent over and over while `fine_tune` takes the place of `model`.
+    """
     dice, report, expected = random.Random(seed), Report(), {}
     seeds = [dice.getrandbits(48) for _ in range(requests)]
     rounds = [seeds[start::faults] for start in range(faults)]
@@ -116,13 +175,18 @@ def soak(model, requests, faults, seed=0, progress=lambda line: None):
             calls = {clients.submit(soak_traffic.send, cluster.frontend, seed, True): seed for seed in batch}
             for done, call in enumerate(as_completed(calls)):
                 if done == strike_at:
+                    cluster.reload()
                     cluster.disturb(fault)
-                _check(call, calls[call], expected, report)
+                _check(call, calls[call], [expected], report)
             cluster.settle()
             report.counts[f"faults: {fault}"] += 1
             report.note_memory("the frontend", cluster.frontend)
             progress(f"round {number + 1} of {faults}: {fault}, {len(report.problems)} problems so far")
+        _check_rollout(cluster, fine_tune, rounds[0], expected, clients, report)
+        progress(f"rollout: {len(report.problems)} problems")
         log = cluster.frontend.log
+    report.counts["reloads"] = len(re.findall("failures=", log))
+    report.counts["refused by a quota"] = len(re.findall("outcome='QUOTA'", log))
     report.counts["resubmissions"] = len(re.findall("resubmitting", log))
     if "Traceback" in log:
         report.problems.append(log[log.index("Traceback") :][:2000])
@@ -130,7 +194,38 @@ def soak(model, requests, faults, seed=0, progress=lambda line: None):
     return report
 
 
-def _check(call, seed, expected, report):
+def _check_rollout(cluster, fine_tune, batch, old, clients, report):
+    """No call may fail, and each must be wholly the old model's or wholly the new one's."""
+    calls, done, places = {}, threading.Event(), threading.Semaphore(ROLLOUT_CONCURRENCY)
+
+    def keep_sending():
+        for seed in itertools.cycle(batch):
+            places.acquire()
+            if done.wait(ROLLOUT_PAUSE_SECONDS):
+                return
+            calls[call := clients.submit(soak_traffic.send, cluster.frontend, seed, True, False)] = seed
+            call.add_done_callback(lambda _: places.release())
+
+    sending = clients.submit(keep_sending)
+    try:
+        wait_until(lambda: len(calls) >= ROLLOUT_CONCURRENCY)
+        cluster.roll_out(fine_tune)
+    finally:
+        done.set()
+    sending.result()
+    seeds = set(calls.values())
+    outcomes = clients.map(lambda seed: soak_traffic.send(cluster.frontend, seed, False, False), seeds)
+    new = dict(zip(seeds, outcomes, strict=True))
+    for call, seed in calls.items():
+        _check(call, seed, [old, new], report)
+        if not call.exception() and (fingerprint := call.result().fingerprint):
+            report.counts[
+                f"rollout: by the {'new' if fingerprint == new[seed].fingerprint else 'old'} weights"
+            ] += 1
+    cluster.settle()
+
+
+def _check(call, seed, runs, report):
     kind = soak_traffic.kind_of(seed)
     report.counts[f"requests: {kind}"] += 1
     try:
@@ -139,7 +234,7 @@ def _check(call, seed, expected, report):
         report.problems.append(str(error))
         return
     report.counts["ended as SLOW_READER"] += outcome.cut == "SLOW_READER"
-    if not outcome.agrees_with(expected[seed]):
+    if not any(outcome.agrees_with(expected[seed]) for expected in runs):
         report.problems.append(f"{kind} {seed} differs from its undisturbed run")
 
 
@@ -153,9 +248,14 @@ def main():
         parser.error("--faults must be from 1 to --requests")
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder))
+        model, fine_tune = (write_model(Path(folder) / str(seed), seed=seed) for seed in range(2))
         report = soak(
-            model, options.requests, options.faults, options.seed, lambda line: print(line, flush=True)
+            model,
+            fine_tune,
+            options.requests,
+            options.faults,
+            options.seed,
+            lambda line: print(line, flush=True),
         )
     for name, count in sorted(report.counts.items()):
         print(f"{name:28}{count:6}")

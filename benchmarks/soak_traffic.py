@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from tests.support.calls import SMALL_WINDOW, error_info, join, read_all, request
+from tests.support.calls import SMALL_WINDOW, bearer, error_info, join, read_all, request
 from tests.support.tiny_models import CORPUS, VOCAB_SIZE
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom.v1 import inference_pb2_grpc, session_pb2, session_pb2_grpc
@@ -17,6 +17,8 @@ HANG_SECONDS = 240
 SLOW_READER_SECONDS = 1
 PAGE_SIZE = 16
 SHARES = {"stream": 40, "unary": 18, "cancelled": 12, "slow": 4, "score": 7, "embed": 7, "session": 12}
+# Each tenant's token is its name. The last has so few places that it is often told to wait.
+TENANTS = ["search", "support", "research", "trial"]
 
 
 class Failed(Exception):
@@ -30,11 +32,13 @@ class Outcome:
     rest: object = None
     # Set when the call was cut short on purpose, so that its tokens are only a start.
     cut: str = ""
+    # Empty for a session, and for a stream that was cancelled unread.
+    fingerprint: str = ""
 
     def agrees_with(self, undisturbed):
         if not self.cut:
             return self == undisturbed
-        return all(
+        return self.fingerprint in ("", undisturbed.fingerprint) and all(
             whole[: len(part)] == part for part, whole in zip(self.tokens, undisturbed.tokens, strict=False)
         )
 
@@ -43,14 +47,23 @@ def kind_of(seed):
     return random.Random(f"kind {seed}").choices(list(SHARES), SHARES.values())[0]
 
 
-def send(service, seed, disturbed):
+def tenant_of(seed):
+    return random.Random(f"tenant {seed}").choice(TENANTS)
+
+
+def send(service, seed, disturbed, outages=True):
     """Tries again only where a caller is meant to: a generation must survive any lost executor by itself."""
-    kind = kind_of(seed)
-    retried = {"NOT_READY"} | ({"EXECUTOR_LOST", "OUT_OF_PAGES"} if kind == "session" else set())
+    kind, tenant = kind_of(seed), tenant_of(seed)
+    retried = {"QUOTA"} if tenant == "trial" else set()
+    if kind == "session":
+        retried.add("OUT_OF_PAGES")
+    if outages:
+        retried |= {"NOT_READY", "EXECUTOR_LOST"} if kind == "session" else {"NOT_READY"}
+    options = {"timeout": HANG_SECONDS, "metadata": bearer(tenant)}
     deadline = time.monotonic() + HANG_SECONDS
     while True:
         try:
-            return _send_once(service, kind, random.Random(seed), disturbed)
+            return _send_once(service, kind, random.Random(seed), disturbed, options)
         except grpc.RpcError as error:
             reason = error_info(error).reason or error.code().name
         except Failed as error:
@@ -60,25 +73,28 @@ def send(service, seed, disturbed):
         time.sleep(0.1)
 
 
-def _send_once(service, kind, dice, disturbed):
+def _send_once(service, kind, dice, disturbed, options):
     prompt = _prompt(dice)
     if kind == "score":
         continuations = [{"text": text[: dice.randint(1, 60)]} for text in CORPUS]
         asked = pb.ScoreRequest(prompt={"tokens": {"ids": prompt}}, continuations=continuations)
-        return Outcome([], list(service.inference.Score(asked, timeout=HANG_SECONDS).results))
+        answer = service.inference.Score(asked, **options)
+        return Outcome([], list(answer.results), fingerprint=answer.fingerprint)
     if kind == "embed":
         asked = pb.EmbedRequest(
-            inputs=[{"tokens": {"ids": prompt}}], pooling=dice.choice(pb.Pooling.values())
+            inputs=[{"tokens": {"ids": prompt}}],
+            pooling=dice.choice([pb.POOLING_UNSPECIFIED, pb.POOLING_LAST, pb.POOLING_MEAN]),
         )
-        return Outcome([], list(service.inference.Embed(asked, timeout=HANG_SECONDS).embeddings))
+        answer = service.inference.Embed(asked, **options)
+        return Outcome([], list(answer.embeddings), fingerprint=answer.fingerprint)
     if kind == "session":
-        return _decode_in_session(service, prompt, dice)
+        return _decode_in_session(service, prompt, dice, options)
     asked = _generation(prompt, dice, long=kind == "slow")
     if kind == "unary" or not disturbed:
-        return _outcome(service.inference.Generate(asked, timeout=HANG_SECONDS))
+        return _outcome(service.inference.Generate(asked, **options))
     if kind == "slow":
-        return _read_slowly(service, asked, dice)
-    stream = service.inference.GenerateStream(asked, timeout=HANG_SECONDS)
+        return _read_slowly(service, asked, dice, options)
+    stream = service.inference.GenerateStream(asked, **options)
     if kind == "stream":
         return _outcome(join(list(stream)))
     messages = list(itertools.islice(stream, dice.randint(0, 12)))
@@ -106,12 +122,12 @@ def _generation(prompt, dice, long):
 
 def _outcome(response, cut=""):
     rest = list(response.choices), response.usage.prompt_tokens, response.usage.completion_tokens
-    return Outcome([list(choice.token_ids) for choice in response.choices], rest, cut)
+    return Outcome([list(choice.token_ids) for choice in response.choices], rest, cut, response.fingerprint)
 
 
-def _read_slowly(service, asked, dice):
+def _read_slowly(service, asked, dice, options):
     with grpc.insecure_channel(service.address, SMALL_WINDOW) as channel:
-        stream = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(asked, timeout=HANG_SECONDS)
+        stream = inference_pb2_grpc.InferenceServiceStub(channel).GenerateStream(asked, **options)
         first = next(stream)
         time.sleep(SLOW_READER_SECONDS * dice.choice([0.3, 2.5]))
         messages, reason = read_all(stream, [first])
@@ -120,7 +136,7 @@ def _read_slowly(service, asked, dice):
     return _outcome(join(messages), reason or "")
 
 
-def _decode_in_session(service, prompt, dice):
+def _decode_in_session(service, prompt, dice, options):
     count, sample = dice.randint(4, 40), {"seed": dice.getrandbits(32)}
     pages = range((len(prompt) + count) // PAGE_SIZE + 1)
     commands = [{"allocate": {"kind": session_pb2.RESOURCE_KIND_KV_PAGE, "handles": pages}}]
@@ -134,9 +150,7 @@ def _decode_in_session(service, prompt, dice):
         }
         commands.append({"forward": forward})
     requests = (session_pb2.OpenRequest(id=number, **command) for number, command in enumerate(commands, 1))
-    responses = list(
-        session_pb2_grpc.SessionServiceStub(service.channel).Open(requests, timeout=HANG_SECONDS)
-    )
+    responses = list(session_pb2_grpc.SessionServiceStub(service.channel).Open(requests, **options))
     for response in responses:
         if response.HasField("failure"):
             raise Failed(response.failure.reason)

@@ -1,9 +1,11 @@
 from benchmarks.soak import soak
 from benchmarks.soak_traffic import SHARES
+from tests.support.tiny_models import write_model
 
 
-def test_mixed_traffic_is_unchanged_by_a_kill_and_a_freeze(tiny_model):
-    report = soak(tiny_model, requests=120, faults=2)
+def test_tenants_traffic_is_unchanged_by_a_kill_a_freeze_reloads_and_a_rollout(tiny_model, tmp_path):
+    report = soak(tiny_model, write_model(tmp_path, seed=1), requests=120, faults=2)
     assert report.problems == []
-    assert report.counts["resubmissions"] > 0
+    assert report.counts["resubmissions"] > 0 and report.counts["refused by a quota"] > 0
+    assert report.counts["rollout: by the old weights"] and report.counts["rollout: by the new weights"]
     assert all(report.counts[f"requests: {kind}"] for kind in SHARES)
