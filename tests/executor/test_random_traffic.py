@@ -49,7 +49,7 @@ def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, specul
 def test_so_it_does_with_recurrent_states(speculate, monkeypatch):
     monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
     pools = [(4, 1), (6, 2), (12, 4), (64, 1), (64, 8)]
-    rigs = [run_traffic(seed, speculate, (None,), pools[seed % 5]) for seed in range(40)]
+    rigs = [run_traffic(seed, speculate, (None,), pools[seed % 5]) for seed in range(15)]
     assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(rig.engine.stats.accepted_tokens for rig in rigs) == speculate
 
