@@ -92,23 +92,26 @@ def test_what_cannot_be_sharded_is_refused_by_name(flag, name):
         ranks.lead(ExecutorSettings(model="any", tensor_parallel=2, **{flag: "some"}))
 
 
-@pytest.mark.parametrize(
-    "family", ["phi3", "qwen2", "gemma3_text", "deepseek_v3", "gemma4_text", "glm4_moe", "gpt_oss", *HYBRIDS]
-)
-def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family):
+# Those on four ranks have two KV heads, so the ranks share them.
+RANKS = dict.fromkeys(["qwen2", "gemma3_text", "deepseek_v3", "gemma4_text", "gpt_oss", *HYBRIDS], 2)
+RANKS |= {"phi3": 4, "glm4_moe": 4}
+
+
+@pytest.mark.parametrize(("family", "count"), RANKS.items())
+def test_the_shards_of_joined_and_biased_matrices_add_up(tmp_path, family, count):
     write_family(tmp_path, family)
-    meeting, parts = threading.Barrier(2, timeout=SECONDS), {}
+    meeting, parts = threading.Barrier(count, timeout=SECONDS), {}
 
     def run(rank):
         def add_up(tensor):
             parts[rank] = tensor.clone()
             meeting.wait()
-            tensor.copy_(parts[0] + parts[1])
+            tensor.copy_(sum(parts[each] for each in range(count)))
             meeting.wait()
 
-        return DirectModel(tmp_path, shard=Shard(rank, 2, add_up)).logprobs()
+        return DirectModel(tmp_path, shard=Shard(rank, count, add_up)).logprobs()
 
-    with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(run, range(2)))
+    with ThreadPoolExecutor(count) as pool:
+        results = list(pool.map(run, range(count)))
     expected = expected_logprobs(load_reference(tmp_path))
     assert max(gap(result, expected) for result in results) < 0.03

@@ -60,13 +60,12 @@ class Attention(PagedAttention):
         super().__init__(scope)
         heads = replace(heads, spaced=gated)
         queries = scope.shard.divide(heads.queries, "attention heads")
-        # A lone head of keys can't be split, so every rank computes it.
-        whole = qkv[1:] if heads.keys == 1 else ()
-        keys = 1 if whole else scope.shard.divide(heads.keys, "key-value heads")
+        # With more ranks than heads of keys, each rank computes the one that its queries use.
+        keys = 1 if scope.shard.ranks % heads.keys == 0 else scope.shard.divide(heads.keys, "key-value heads")
         self.heads, self.rotary = replace(heads, queries=queries, keys=keys), rotary
         widths = [heads.query_columns, *[heads.keys * heads.size] * (1 if heads.keys_as_values else 2)]
         matrices = by_name(qkv[: len(widths)], widths)
-        self._qkv = Linear(scope, matrices, hidden_size, bias, transposed, replicated=whole)
+        self._qkv = Linear(scope, matrices, hidden_size, bias, transposed, head_size=heads.size)
         self._norms = [head_norm(scope / name, size=heads.size) for name in norm_names if head_norm]
         if value_norm:
             self._norms.append(value_norm(scope / "v_norm", size=heads.size))

@@ -1,6 +1,7 @@
 """Matrix products, with their LoRA adapters and their split over ranks."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ class Linear(Layer):
 
     `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
     A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead.
-    It holds the whole of each matrix that `replicated` names.
+    It holds the whole of each matrix that `replicated` names, and never less than `head_size` of a width.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Linear(Layer):
         transposed: bool,
         row_parallel: bool = False,
         replicated: Collection[str] = (),
+        head_size: int = 1,
     ) -> None:
         first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
         super().__init__(scope)
@@ -48,10 +50,10 @@ class Linear(Layer):
             name, outputs = (scope / part).name, sum(widths)
             split = () if row_parallel or part in replicated else tuple(widths)
             self.sites[name] = Site(number, inputs, outputs)
-            weight = TensorSpec(f"{name}.weight", (outputs, inputs), transposed, split, row_parallel)
-            self._weights.append(weight)
+            spec = partial(TensorSpec, split_outputs=split, split_inputs=row_parallel, head_size=head_size)
+            self._weights.append(spec(f"{name}.weight", (outputs, inputs), transposed))
             if bias:
-                self._biases.append(TensorSpec(f"{name}.bias", (outputs,), False, split, row_parallel))
+                self._biases.append(spec(f"{name}.bias", (outputs,)))
         self.specs = self._weights + self._biases
 
     def load(self, loader: WeightLoader) -> None:

@@ -40,6 +40,8 @@ class TensorSpec:
     split_inputs: bool = False
     # Of a tensor of several matrices, those that this rank holds. None: all.
     held: range | None = None
+    # A run of outputs is cut only between heads of this size. Ranks that outnumber its heads share them.
+    head_size: int = 1
 
 
 @dataclass(frozen=True)

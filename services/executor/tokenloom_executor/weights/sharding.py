@@ -40,8 +40,10 @@ class Shard:
     def cut(self, spec: TensorSpec, vector: Tensor) -> Tensor:
         """This rank's share of a small tensor that was read whole."""
         if spec.split_outputs:
-            return torch.cat(
-                [part.chunk(self.ranks)[self.rank] for part in vector.split(list(spec.split_outputs))]
-            )
+            shares = []
+            for run in vector.split(list(spec.split_outputs)):
+                count = min(self.ranks, len(run) // spec.head_size)
+                shares.append(run.chunk(count)[self.rank * count // self.ranks])
+            return torch.cat(shares)
         # The ranks' results are summed, so only one may add the bias.
         return vector * (self.rank == 0) if spec.split_inputs else vector
