@@ -85,6 +85,7 @@ def test_a_strict_tool_binds_its_calls_and_leaves_the_rest_free(set_up, call, ki
         return tm.can_write(text, start, ct.written(ct.template(call), calls, **message))
 
     content = "" if call == "bare json" else "1 < 2 [so] {yes}."
+    assert not can_write([], content="\n")
     assert can_write([], content='{"a": "<b>"} is all.', reasoning_content="Hm.")
     assert can_write([("get", {"port": "80"})], content=content) and can_write([("loose", {"port": "x"})])
     assert not can_write([("get", {"port": "x"})], content=content) and not can_write([("get", {})])

@@ -31,6 +31,11 @@ class Dog(pydantic.BaseModel, extra="forbid"):
     kind: Literal["dog"] = "dog"
 
 
+class Pack(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["pack"] = "pack"
+    leader: Annotated["Dog | Pack", pydantic.Field(discriminator="kind")]
+
+
 class Colour(enum.Enum):
     RED = "red"
     GREEN = "green"
@@ -38,6 +43,7 @@ class Colour(enum.Enum):
 
 TYPES = {
     "discriminated union": Annotated[Cat | Dog, pydantic.Field(discriminator="kind")],
+    "recursive union": Pack,
     "enum keys": dict[Colour, SMALL],
     "short keys": dict[SHORT, SMALL],
     "uuid keys": dict[uuid.UUID, bool],

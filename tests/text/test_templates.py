@@ -78,7 +78,7 @@ def test_tools_go_in_the_system_message_when_the_template_has_no_place_for_them(
 def test_tools_go_in_the_first_message_when_the_template_refuses_a_system_message(with_template):
     text = with_template(
         "{% for m in messages %}"
-        "{{ raise_exception('No system') if m.role == 'system' else m.content }}{% endfor %}"
+        "{{ raise_exception('No system') if messages[0].role == 'system' else m.content }}{% endfor %}"
     )
     rendered = tm.encode_chat(text, tools=[TOOL]).rendered
     assert "Does it" in rendered and rendered.endswith("Hi")

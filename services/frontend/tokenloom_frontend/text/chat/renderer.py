@@ -59,6 +59,8 @@ class ChatRenderer:
         self._analysis = functools.lru_cache(maxsize=64)(self._analyse)
         self._shows_role = functools.lru_cache(maxsize=256)(self._probe_role)
         self._own_spellings = functools.lru_cache(maxsize=64)(self._spellings_for_assistant)
+        system_first = [{"role": "system", "content": _PROBE}, _USER_TURN]
+        self._takes_system = _PROBE in (self._renders(system_first, {}) or "")
         # With no variables set.
         self.usual = self._analysis(self._for_tools, "{}")
         tokenizer.protect(self._structure(list(templates.values())))
@@ -89,7 +91,7 @@ class ChatRenderer:
             messages = tool_fallback.inline_calls(messages, form)
         if tools and not analysis.takes_tools:
             messages, offered = (
-                tool_fallback.describe_tools(messages, offered, form, self._shows_role("system")),
+                tool_fallback.describe_tools(messages, offered, form, self._takes_system),
                 [],
             )
         if chat.continue_last_message:

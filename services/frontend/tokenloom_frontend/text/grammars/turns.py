@@ -68,6 +68,9 @@ class _TurnGrammar:
         self._choose_schemas(others="free")
         lark, syntax = self._lark, self._syntax
         barred, at_start, after_text, ending_text = [], [], [], []
+        if syntax.form.reasoning:
+            # Some models put a newline before their reasoning, and it would start the answer.
+            barred.append(rf"/\n/ {ANY_TEXT}")
         for call in syntax.calls:
             opening = call.form.opening.lstrip()
             tokens = [

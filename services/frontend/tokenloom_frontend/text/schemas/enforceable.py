@@ -6,6 +6,7 @@ be enforced is refused with its path.
 
 import decimal
 import itertools
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -77,13 +78,15 @@ class _Rewriter:
         self._root, self._inspector = root, Inspector(root)
         # A reference can lead anywhere, so each target moves to $defs. What none leads to doesn't matter.
         self._names: dict[str, str] = {}
-        self._targets: list[tuple[Any, str]] = []
+        self._targets: list[tuple[str, Any, str, list[Schema]]] = []
         self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
 
     def run(self) -> Any:
         rewritten, definitions = self._schema(self._root, "#"), {}
-        for target, path in self._targets:
-            definitions[self._names[path]] = self._schema(target, path)
+        for name, target, path, more in self._targets:
+            if time.thread_time() > self._deadline:
+                raise UnenforceableError(f"{path} comes after more references than there is time for")
+            definitions[name] = _with(self._schema(target, path), more)
         return rewritten | {"$defs": definitions} if definitions else rewritten
 
     def _check_time(self) -> None:
@@ -115,13 +118,22 @@ class _Rewriter:
         """Schemas that together say as much as the keyword."""
         match keyword, value:
             case "$ref", _:
-                yield {"$ref": f"#/$defs/{self._name_of(value)}"}
+                yield self._reference(value, [])
             case "allOf" | "anyOf" | "prefixItems", list():
                 yield {keyword: self._each(value, path)}
             case "oneOf", list():
                 additions = exclusive_additions(value, own_types(schema), self._inspector, self._check_time)
-                pairs = zip(self._each(value, path), additions, strict=True)
-                yield {"anyOf": [{"allOf": [branch, *more]} if more else branch for branch, more in pairs]}
+                # pydantic wants its discriminator even where the other keys would tell the branches apart.
+                if isinstance(tag := mapped(schema, "discriminator").get("propertyName"), str):
+                    additions = [[*more, {"required": [tag]}] for more in additions]
+                paths = (pointer(path, index) for index in range(len(value)))
+                yield {"anyOf": list(map(self._branch, value, paths, additions))}
+            case "type", _ if (
+                "$ref" in schema
+                and self._inspector.types({"$ref": schema["$ref"]}) <= own_types(schema) < TYPES
+            ):
+                # llguidance takes no keyword beside a circular reference, and this one adds nothing.
+                pass
             case "properties" | "patternProperties", dict():
                 if keyword == "patternProperties" and any(map(looks_around, value)):
                     raise ValueError("has a pattern that looks around")
@@ -175,15 +187,26 @@ class _Rewriter:
     def _each(self, schemas: list[Any], path: str) -> list[Any]:
         return [self._schema(each, pointer(path, index)) for index, each in enumerate(schemas)]
 
-    def _name_of(self, reference: Any) -> str:
+    def _branch(self, branch: Any, path: str, more: list[Schema]) -> Any:
+        """What is added to a reference goes into a copy of its target, since it may be circular."""
+        if (
+            isinstance(branch, dict)
+            and "$ref" in branch
+            and not restricts(dict.fromkeys(branch.keys() - {"$ref"}))
+        ):
+            return self._reference(branch["$ref"], more)
+        return _with(self._schema(branch, path), more)
+
+    def _reference(self, reference: Any, more: list[Schema]) -> Schema:
         try:
             target, path = self._inspector.resolve(reference)
         except LookupError:
-            raise ValueError(f"is {str(reference)[:200]!r}, which isn't in the schema") from None
-        if path not in self._names:
-            self._names[path] = f"d{len(self._names)}"
-            self._targets.append((target, path))
-        return self._names[path]
+            raise ValueError(f"refers to {str(reference)[:200]!r}, which isn't in the schema") from None
+        if (key := f"{path} {more}") not in self._names:
+            # llguidance's own refusals quote the name.
+            self._names[key] = f"{len(self._names)}{re.sub(r'[^A-Za-z0-9_]+', '.', path[-80:])}"
+            self._targets.append((self._names[key], target, path, more))
+        return {"$ref": f"#/$defs/{self._names[key]}"}
 
     def _pattern(self, pattern: str) -> list[Schema]:
         if not looks_around(pattern):
@@ -284,6 +307,10 @@ class _Rewriter:
         )
         holds = self._schema(condition, pointer(path, "if"))
         yield {"anyOf": [{"allOf": [holds, then]}, {"allOf": [{"anyOf": failing}, otherwise]}]}
+
+
+def _with(schema: Any, more: list[Schema]) -> Any:
+    return {"allOf": [schema, *more]} if more else schema
 
 
 def _format(name: str, schema: Schema) -> Iterator[Schema]:
