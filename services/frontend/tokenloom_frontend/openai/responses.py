@@ -21,8 +21,8 @@ from tokenloom_frontend.openai.logprobs import fragment
 from tokenloom_frontend.openai.response_events import ResponseBuilder
 from tokenloom_frontend.openai.sampling import (
     SAMPLING_RENAMINGS,
-    OutputFormat,
     SamplingBody,
+    TextFormat,
     choose_weights,
     constrain,
 )
@@ -45,7 +45,7 @@ class InputItem(BodyPart):
 
 
 class TextOptions(BodyPart):
-    format: OutputFormat | None = None
+    format: TextFormat | None = None
     verbosity: str = "medium"
 
 

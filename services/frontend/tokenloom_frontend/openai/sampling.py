@@ -25,7 +25,7 @@ class SchemaFormat(BodyPart):
     json_schema: Json | None = Field(None, alias="schema")
 
 
-class OutputFormat(SchemaFormat):
+class TextFormat(SchemaFormat):
     """`text.format` of Responses, which has its schema at the top."""
 
     type: str
@@ -116,9 +116,7 @@ class SamplingBody(QueuedBody):
         )
 
 
-def constrain(
-    request: pb.GenerateRequest, form: ResponseFormat | OutputFormat | None, field: str
-) -> Renaming:
+def constrain(request: pb.GenerateRequest, form: ResponseFormat | TextFormat | None, field: str) -> Renaming:
     """Holds the answer to the format. Returns what the request's constraint is called in the body."""
     if form is None or form.type == "text":
         return "^constraint.*", "structured_outputs"
@@ -128,7 +126,7 @@ def constrain(
         schema: Json = {"type": "object"}
     elif form.type != "json_schema":
         raise unsupported(f"{field}.type", "it must be text, json_object or json_schema")
-    elif isinstance(form, OutputFormat):
+    elif isinstance(form, TextFormat):
         schema = required(form.json_schema, field := f"{field}.schema")
     else:
         wrapper = required(form.json_schema, f"{field}.json_schema")
