@@ -48,7 +48,7 @@ def batch(
     console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    reported_at = time.monotonic()
+    done, reported_at = 0, time.monotonic()
 
     def report() -> None:
         print(f"{done} of {total} lines answered, {output.failed} with an error", file=sys.stderr)

@@ -45,7 +45,8 @@ async def _answer(line: BatchLine, model: str | None, backend: RemoteBackend, ou
         status, body = status_of(error), error_body(error)
         problem = body["error"] | {"message": f"line {line.number}: {body['error']['message']}"}
     # A line that was never sent has no response.
-    output.write(line, exchange and {"status_code": status, "request_id": line.id, "body": body}, problem)
+    response = {"status_code": status, "request_id": line.id, "body": body} if exchange else None
+    output.write(line, response, problem)
 
 
 def _translate(line: BatchLine, model: str | None) -> Exchange:

@@ -20,9 +20,14 @@ from tokenloom_frontend.http.probes import BalancerProbes
 from tokenloom_frontend.http.replies import HttpReply
 from tokenloom_frontend.openai.bodies import Json
 from tokenloom_frontend.openai.errors import error_body, refusal
+from tokenloom_frontend.openai.exchange import Exchange
 from tokenloom_frontend.openai.routes import ROUTES
 
-_POSTS = ROUTES | {"/tokenize": TokenizeExchange, "/detokenize": DetokenizeExchange}
+_POSTS: dict[str, type[Exchange]] = {
+    **ROUTES,
+    "/tokenize": TokenizeExchange,
+    "/detokenize": DetokenizeExchange,
+}
 _OUTCOMES = {
     "200": {"description": "JSON, or with `stream` server-sent events."},
     "default": {"description": 'An error, as {"error": {"message", "type", "param", "code"}}.'},

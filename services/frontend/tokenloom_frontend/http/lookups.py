@@ -45,7 +45,7 @@ class ModelsExchange(Exchange):
 
 class TokenizeBody(MessageFields, RequestBody):
     prompt: str | None = None
-    messages: Many[ChatTurn] = Field([])
+    messages: Many[ChatTurn] = Field(default=[])
     add_special_tokens: bool | None = Field(None, description="Default: true for a prompt, else false.")
     return_token_strs: bool = False
 

@@ -43,7 +43,7 @@ class ChatTurn(BodyPart):
     role: str
     content: Content = ""
     refusal: str = ""
-    tool_calls: Many[PastCall] = Field([])
+    tool_calls: Many[PastCall] = Field(default=[])
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""

@@ -24,7 +24,7 @@ FINISH_REASONS = {
 
 class StreamOptions(BodyPart):
     include_usage: bool = False
-    continuous_usage_stats: bool = Field(False, description="Put the usage so far in every chunk.")
+    continuous_usage_stats: bool = Field(default=False, description="Put the usage so far in every chunk.")
 
 
 class ChoicesBody(SamplingBody):

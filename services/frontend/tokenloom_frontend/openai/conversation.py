@@ -64,7 +64,7 @@ Content = str | Many[ContentItem]
 class FunctionSpec(BodyPart):
     name: str = ""
     description: str = ""
-    parameters: Json = Field({})
+    parameters: Json = Field(default={})
     strict: bool = False
 
 
@@ -83,7 +83,7 @@ class ToolSpec(FunctionSpec):
 
 class AllowedTools(BodyPart):
     mode: ToolModeName = "auto"
-    tools: Many[ToolSpec] = Field([])
+    tools: Many[ToolSpec] = Field(default=[])
 
 
 class ToolChoiceSpec(ToolSpec, AllowedTools):
@@ -93,10 +93,10 @@ class ToolChoiceSpec(ToolSpec, AllowedTools):
 
 
 class ConversationFields(BodyPart):
-    tools: Many[ToolSpec] = Field([])
+    tools: Many[ToolSpec] = Field(default=[])
     tool_choice: ToolModeName | ToolChoiceSpec = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Json = Field({})
+    chat_template_kwargs: Json = Field(default={})
     thinking_token_budget: Uint32 | None = Field(None, description="The most tokens of reasoning.")
 
     def write_chat(self, chat: pb.Chat, effort: Effort | None = None) -> None:

@@ -41,7 +41,7 @@ class InputItem(BodyPart):
     name: str | None = None
     arguments: str = ""
     output: Content | None = None
-    summary: Many[ContentItem] = Field([])
+    summary: Many[ContentItem] = Field(default=[])
 
 
 class TextOptions(BodyPart):
@@ -66,9 +66,9 @@ class ResponsesBody(ConversationFields, SamplingBody):
     max_output_tokens: Positive | None = None
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    include: Many[str] = Field([], description="Only message.output_text.logprobs adds anything.")
+    include: Many[str] = Field(default=[], description="Only message.output_text.logprobs adds anything.")
     top_logprobs: Uint32 = 0
-    metadata: Json = Field({})
+    metadata: Json = Field(default={})
 
     @classmethod
     def check_keys(cls, given: Json) -> None:

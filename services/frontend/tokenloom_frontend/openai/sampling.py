@@ -83,10 +83,10 @@ class SamplingBody(QueuedBody):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: Json = Field({}, description="A number for each token id.")
+    logit_bias: Json = Field(default={}, description="A number for each token id.")
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: str | Many[str] = Field([])
-    stop_token_ids: Many[Uint32] = Field([])
+    stop: str | Many[str] = Field(default=[])
+    stop_token_ids: Many[Uint32] = Field(default=[])
     min_tokens: Uint32 = 0
     ignore_eos: bool = False
     structured_outputs: StructuredOutputs | None = None
@@ -109,7 +109,7 @@ class SamplingBody(QueuedBody):
         return pb.GenerateRequest(
             sampling=sampling,
             stopping=stopping,
-            constraint=self.structured_outputs and self.structured_outputs.constraint(),
+            constraint=self.structured_outputs.constraint() if self.structured_outputs else None,
             priority=self.level,
             cache_salt=self.cache_salt,
             request_id=request_id,
