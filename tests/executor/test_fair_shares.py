@@ -24,6 +24,11 @@ def steps_until_ended(rig, sequence, most):
     raise AssertionError(f"no answer in {most} steps")
 
 
+def skip_the_model(rig):
+    """The toy's forward pass is slow on long prompts."""
+    rig.runner._forward = lambda _: rig.runner._states.update(dict.fromkeys(range(1000), 0))
+
+
 def generated(rig, sequences):
     return sum(len(rig.tokens[each]) for each in sequences)
 
@@ -85,7 +90,7 @@ def test_a_tenants_calls_decode_alike_whatever_their_n():
 def test_a_very_long_prompt_lets_its_tenants_short_one_by():
     rig = Rig(ToyRunner(pages=200, rows=512, overlaps=False))
     long, short = rig.generate(prompt(2700), 1), rig.generate(prompt(8, 1), 1)
-    rig.runner._forward = lambda _: rig.runner._states.update(dict.fromkeys(range(1000), 0))
+    skip_the_model(rig)
     rig.settle()
     assert list(rig.endings) == [short, long]
 
@@ -106,6 +111,35 @@ def test_pages_go_to_an_idle_tenants_rival_and_come_back_by_weight():
     assert (held(FLOOD), held(OTHER)) == (4, 12)
 
 
+@pytest.mark.parametrize("tenants", [[FLOOD], [FLOOD, OTHER]], ids=["one tenant", "two tenants"])
+def test_choices_of_a_long_prompt_decode_together_while_other_calls_wait_for_pages(tenants):
+    rig = Rig(ToyRunner(pages=60, rows=512, draws=64, overlaps=False))
+    for seed in range(6):
+        rig.generate(prompt(321, seed), 14, n=8, tenant=tenants[seed % len(tenants)])
+    skip_the_model(rig)
+    rig.settle()
+    # Two calls fit at once. One choice at a time would take 24 times 14 steps.
+    assert len(rig.runner.plans) < 5 * 14
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_job_is_not_admitted_only_to_be_preempted_for_a_higher_priority(overlaps):
+    rig = Rig(ToyRunner(pages=11, rows=64, overlaps=overlaps))
+    inputs = [{"ids": prompt(100, seed)} for seed in range(20)]
+    rig.send(embeddings=[{"id": 90, "inputs": inputs, "priority": HIGH}])
+    low = rig.generate(prompt(3, 1), 10, priority=LOW)
+    rig.settle()
+    assert (rig.scheduler.preemptions, len(rig.tokens[low])) == (0, 10)
+
+
+def test_a_share_leaves_out_the_blocks_that_a_window_has_given_back():
+    rig = Rig(ToyRunner(pages=20, rows=64, overlaps=False, windows=(None, 16, 16)))
+    rig.generate(prompt(200), 20)
+    rig.turn(8)
+    (job,) = rig.scheduler.running
+    assert job.blocks == rig.pool.total - rig.pool.available == 13 + 2 * 2
+
+
 def test_a_tenant_that_arrives_under_a_flood_has_a_step_to_itself_and_never_two_in_a_row():
     rig = Rig(ToyRunner(pages=900, rows=512, draws=256, overlaps=False), "balanced")
     rig.generate([1], 500, n=256, tenant=FLOOD)
@@ -120,7 +154,9 @@ def test_a_tenant_that_arrives_under_a_flood_has_a_step_to_itself_and_never_two_
 @pytest.mark.parametrize("seed", range(12))
 def test_every_tenants_work_ends_rightly_in_a_small_pool(seed):
     rng = random.Random(seed)
-    rig = Rig(ToyRunner(pages=rng.choice([5, 9]), rows=rng.choice([8, 64]), overlaps=seed % 2), "balanced")
+    layers = [{}, {"windows": (None, 16)}, {"recurrent": (8, 2)}][seed % 3]
+    runner = ToyRunner(pages=rng.choice([5, 9]), rows=rng.choice([8, 64]), overlaps=seed % 2, **layers)
+    rig = Rig(runner, "balanced")
     expected = {}
     for _ in range(25):
         ids, count = prompt(rng.randint(1, 50), rng.randrange(6)), rng.randint(1, 25)

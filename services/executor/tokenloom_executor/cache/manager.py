@@ -84,6 +84,8 @@ class SequenceCache(BlockTables):
         self._windowed = [(spec, table) for spec, table in groups if isinstance(spec, WindowSpec)]
         # How many tokens it has blocks for, and how many of those have been written.
         self.capacity = self.written = 0
+        # How many places in its tables hold the null block.
+        self._given_back = 0
         # How many pages it has in common with an earlier sequence, such as those of a system prompt.
         self._common_pages = 0
         # If the whole prompt was cached, and until the first commit: the blocks of its last page.
@@ -128,7 +130,7 @@ class SequenceCache(BlockTables):
             if part_filled:
                 pool.forget(full_hit)
                 manager.publish(self._keys.end(tokens, prompt_length), full_hit)
-        self._full_hit, self._missing_key = full_hit, b""
+        self._full_hit, self._missing_key, self._given_back = full_hit, b"", sum(starts)
         self.written = prompt_length if full_hit else len(hits) * PAGE_SIZE
         if self.states:
             self.states.admit(tokens, prompt_length, self.written, checkpoint)
@@ -147,6 +149,10 @@ class SequenceCache(BlockTables):
         """Whether preempting every other job would make room."""
         unpinned = (self._manager.total - self._manager.pinned) * len(self._specs)
         return self._manager.layout.blocks_needed(tokens) + extra_blocks <= unpinned
+
+    @property
+    def blocks(self) -> int:
+        return self.size - self._given_back
 
     @property
     def can_grow(self) -> bool:
@@ -227,6 +233,7 @@ class SequenceCache(BlockTables):
                 if table[page] != null and page not in self._kept_window(spec):
                     self._pool.release([table[page]])
                     table[page] = null
+                    self._given_back += 1
 
     def _page(self, page: int) -> list[int]:
         return [table[page] for table in self.by_group]

@@ -110,6 +110,10 @@ class CacheLayout:
     def blocks_needed(self, tokens: int) -> int:
         return sum(spec.most_pages(pages_for(tokens)) for spec in self.specs)
 
+    def shared_blocks(self, prompt_length: int) -> int:
+        """How many all sequences with one prompt have in common to their end. Their windows part."""
+        return (prompt_length - 1) // PAGE_SIZE * sum(not isinstance(spec, WindowSpec) for spec in self.specs)
+
     def longest_sequence(self, pages: int, limit: int) -> int:
         """The most tokens, up to `limit`, that one sequence can reach in a pool of `pages`."""
         return bisect_right(range(1, limit + 1), pages * self.groups, key=self.blocks_needed)

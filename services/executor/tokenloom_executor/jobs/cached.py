@@ -53,11 +53,13 @@ class CachedJob(Job[Progress]):
 
     def start(self) -> None:
         keys = self.request.keys
+        limits = self.request.scheduler.limits
         if self.shares_prompt:
+            self.flow.shared_blocks = limits.layout.shared_blocks(self.prompt_length)
             # The first job hashes the prompt, and the others' forks then have the result.
             keys.end(self.tokens, self.prompt_length)
         self.cache = SequenceCache(self.request.scheduler.cache, keys.fork(), self.level)
-        if recurrent := (limits := self.request.scheduler.limits).recurrent:
+        if recurrent := limits.recurrent:
             self.state_blocks = recurrent.state_pages * limits.layout.groups
         if self.cache.could_fit(tokens := max(self.length, self.flow.promised_tokens)):
             self.request.scheduler.add(self)
@@ -76,7 +78,7 @@ class CachedJob(Job[Progress]):
 
     @property
     def blocks(self) -> int:
-        return self.cache.size and self.cache.size + self.state_blocks
+        return self.cache.size and self.cache.blocks + self.state_blocks
 
     @property
     def length(self) -> int:

@@ -25,6 +25,8 @@ class Flow:
     priority: common_pb2.Priority
     # The longest sequence that it is sure of room for.
     promised_tokens: int = 0
+    # The blocks of the prompt that its jobs have in common.
+    shared_blocks: int = 0
     # The prefill queue sets these: its jobs there, its place in line, and how much of its turn it has used.
     waiting: list["AnyJob"] = field(default_factory=list)
     prefilling: list["AnyJob"] = field(default_factory=list)

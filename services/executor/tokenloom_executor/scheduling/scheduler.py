@@ -198,6 +198,8 @@ class Scheduler:
         """Goes on with admitted jobs and admits waiting ones, for up to this many rows."""
         withheld = max(0, step.rows_left - rows)
         holdings: Holdings | None = None
+        # False once a job that would only have joined its flow's prompt has found no room either.
+        joining = True
         step.rows_left -= withheld
 
         def may_start(flow: Flow) -> bool:
@@ -208,11 +210,22 @@ class Scheduler:
             if flow is self._blocked.flow:
                 return not self._short
             holdings = holdings or self._holdings()
-            return holdings.claim(flow) < holdings.claim(self._blocked.flow)
+            if holdings.goes_before(flow, self._blocked.flow):
+                return True
+            return joining and holdings.may_join(flow, self._blocked)
 
         for job in self._queue.in_order(tenants, may_start) if step.rows_left and step.draws_left else ():
             if job in self.waiting:
+                blocked = self._blocked
                 if not self._admit(job):
+                    took_place = blocked and self._blocked is job and job.flow is not blocked.flow
+                    if (
+                        holdings
+                        and blocked
+                        and took_place
+                        and not holdings.goes_before(job.flow, blocked.flow)
+                    ):
+                        self._blocked, joining = blocked, False
                     continue
                 if holdings:
                     holdings.add(job)
