@@ -110,7 +110,8 @@ class ModelFiles:
 
     def content_hashes(self) -> list[str]:
         """Of every file that was handed out, but for what `config_digest` covers."""
-        paths = [path for path in self._stamps if path.name != "config.json"]
+        config = self.find("config.json")
+        paths = [path for path in self._stamps if path != config]
         with ThreadPoolExecutor() as pool:
             hashes = sorted(pool.map(file_hash, paths))
         if changed := [path for path in paths if stamp(path) != self._stamps[path]]:

@@ -88,6 +88,8 @@ def test_every_file_comes_from_one_commit_however_the_branch_moves(hub):
         assert (files.read_text("b"), files.find("c")) == ("old", None)
     assert ModelFiles(REPO, new).read_text("a") == "new"
     assert ModelFiles(REPO, "refs/pr/1").read_text("a") == "proposed"
+    fill_cache(hub, "download")
+    assert (first.read_text("a"), ModelFiles(REPO).read_text("a")) == ("old", "new")
 
 
 def test_a_wrong_name_or_revision_is_named(hub, tmp_path):
@@ -131,6 +133,13 @@ def test_a_cache_that_lacks_a_file_names_it_and_starts_once_the_hub_is_back(hub,
 def test_a_base_model_starts_in_an_outage(hub, files):
     hub.push({name: content for name, content in files.items() if name != "chat_template.jinja"})
     before = start()
+    hub.fail(503)
+    assert start() == before
+    # Release 0.1.0 and transformers keep no list, but their asking for a file leaves a note of its absence.
+    hub.fail(None)
+    with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+        huggingface_hub.hf_hub_download(REPO, "chat_template.jinja")
+    shutil.rmtree(hub.cache / "listings")
     hub.fail(503)
     assert start() == before
 

@@ -49,6 +49,15 @@ def test_one_weight_the_config_and_the_number_format_each_change_the_fingerprint
     assert len(set(seen)) == 5
 
 
+def test_a_config_in_a_subfolder_is_covered_too(copy):
+    pooling, seen = copy / "1_Pooling/config.json", set()
+    pooling.parent.mkdir()
+    for mode in "mean_tokens", "lasttoken":
+        pooling.write_text(json.dumps({f"pooling_mode_{mode}": True}))
+        seen.add(fingerprint(copy))
+    assert len(seen) == 2
+
+
 def test_a_context_that_picks_other_frequencies_is_another_model(copy):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 128}
     configure(copy, rope_parameters={"rope_type": "longrope", "rope_theta": 10000.0, **factors})
