@@ -10,6 +10,7 @@ import pytest
 from tests.support import call_templates as ct
 from tests.support import schemas
 from tests.support import text_models as tm
+from tokenloom_common.failures import RequestError
 from tokenloom_executor.constraints.grammars import grammars_for
 
 SHORT = {"type": "string", "maxLength": 5}
@@ -156,3 +157,50 @@ def test_reasoning_is_closed_at_its_limit(set_up, kind, limit, constraint):
 
 def test_a_limit_on_reasoning_costs_nothing_where_there_is_none(text):
     assert tm.prepare(text, stopping={"max_reasoning_tokens": 0}).reasoning is None
+
+
+KEYWORDS = """type enum const $ref $id allOf anyOf oneOf not if then properties patternProperties required
+items additionalProperties prefixItems propertyNames dependencies uniqueItems minItems maxLength minProperties
+minimum exclusiveMaximum pattern format discriminator unevaluatedProperties"""
+LEAVES = [
+    None,
+    True,
+    False,
+    -1,
+    2,
+    1.5,
+    "a",
+    "#",
+    "#/properties/a",
+    "string",
+    "array",
+    "(?=a",
+    "date",
+    {},
+    [],
+]
+
+
+def random_json(chance, depth):
+    if not depth or chance.random() < 0.3:
+        return chance.choice(LEAVES)
+    if chance.random() < 0.25:
+        return [random_json(chance, depth - 1) for _ in range(2)]
+    return {key: random_json(chance, depth - 1) for key in chance.sample([*KEYWORDS.split(), "a"], 2)}
+
+
+@pytest.mark.parametrize("call", ["tagged", "bare keys"])
+def test_a_malformed_schema_raises_nothing_but_a_refusal(set_up, call):
+    text, chance, refused = set_up(call, "added", QUIET | {"tool_name": "get"})[0], random.Random(0), 0
+    ids = tm.encode(text, ct.written(ct.template(call), [("f", {"a": "1"})]))
+    for _ in range(500):
+        inner = random_json(chance, 3)
+        chat = {
+            "tools": ct.tools_of({"f": chance.choice([{"properties": {"a": inner}}, {"allOf": [inner]}])})
+        }
+        assert tm.stream(tm.prepare(text, chat), ids, every=100)[-1].finish_reason == tm.TOOL_CALLS
+        try:
+            tm.prepare(text, chat | {"tool_name": "f"})
+        except RequestError as error:
+            refused += error.reason == "BAD_CONSTRAINT"
+    assert 50 < refused < 450

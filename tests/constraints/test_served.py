@@ -7,12 +7,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pytest
 
 import tokenloom
 from tests.support import text_models as tm
 from tests.support.processes import stack
 from tests.support.schemas import SCHEMAS, WORD, array, check, record
+from tokenloom.v1 import inference_pb2
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ASK = [{"role": "user", "content": "Answer in JSON."}]
@@ -165,3 +167,17 @@ def test_a_grammar_that_only_a_stop_id_could_continue_fails_its_own_request(clie
         list(client.stream(ASK, regex="1#2", stop_token_ids=client.tokenize("#")))
     assert (caught.value.reason, caught.value.partial.text) == ("BAD_CONSTRAINT", "1")
     assert client.generate(ASK, regex="1#2").text == "1#2"
+
+
+def test_callers_that_give_up_take_their_costly_grammars_with_them(tiny_stack):
+    def submit(more):
+        request = inference_pb2.GenerateRequest(
+            prompt={"text": "a"}, constraint={"regex": "b?" * (100_000 + more)}
+        )
+        return tiny_stack.inference.Generate.future(request, timeout=1)
+
+    codes = {call.code() for call in [submit(more) for more in range(64)]}
+    assert codes == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    # It is the same tenant's, so it would otherwise wait for minutes.
+    request = inference_pb2.GenerateRequest(prompt={"text": "a"}, constraint={"regex": "after them"})
+    assert tiny_stack.inference.Generate(request, timeout=30).choices[0].text == "after them"

@@ -79,9 +79,9 @@ def test_a_named_encoding_comes_from_tiktokens_registry(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("char", ["a", " ", "中"])
-def test_one_character_a_million_times_is_refused(gpt2, char):
+def test_one_character_half_a_million_times_is_refused(gpt2, char):
     text, _ = gpt2
-    assert "100000" in tm.refusal("BAD_FIELD", tm.encode, text, char * 1_000_000)
+    assert "100000" in tm.refusal("BAD_FIELD", tm.encode, text, char * 500_000)
     assert text.decode(tm.encode(text, char * 100_000), keep_special=False) == char * 100_000
 
 

@@ -56,6 +56,16 @@ _FOR_ANY_TYPE = (
     "$dynamicRef",
     "$recursiveRef",
 )
+_STRUCTURED = (
+    "oneOf",
+    "allOf",
+    "anyOf",
+    "pattern",
+    "format",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+)
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"}
 
 
@@ -147,6 +157,8 @@ class _Rewriter:
                     yield {"required": needed}
             case "required", bool():
                 pass
+            case "required", _:
+                yield {keyword: _keys(value)}
             case "items", list():
                 yield {"prefixItems": self._each(value, path)}
             case "items" | "additionalProperties", _:
@@ -165,7 +177,7 @@ class _Rewriter:
             case "dependencies" | "dependentRequired" | "dependentSchemas", dict():
                 for key, then in value.items():
                     present = (
-                        {"required": then}
+                        {"required": _keys(then)}
                         if isinstance(then, list)
                         else self._schema(then, pointer(path, key))
                     )
@@ -179,7 +191,7 @@ class _Rewriter:
                     raise ValueError("can't be enforced")
             case "minProperties", int() if value > len(listed(schema, "required")) + 1:
                 raise ValueError("can ask for only one key beyond the required ones, as keys may repeat")
-            case "oneOf" | "allOf" | "anyOf" | "dependencies" | "dependentRequired" | "dependentSchemas", _:
+            case _ if keyword in _STRUCTURED:
                 raise ValueError("has a value of the wrong type")
             case _:
                 yield {keyword: _exact(keyword, value)}
@@ -274,7 +286,7 @@ class _Rewriter:
         ways: list[Any] = []
         for keyword, value in schema.items():
             if keyword == "required" and isinstance(value, list):
-                ways += [{"type": "object", "properties": {key: False}} for key in value]
+                ways += [{"type": "object", "properties": {key: False}} for key in _keys(value)]
             elif keyword == "type":
                 types = own_types(schema)
                 others = TYPES - types - ({"number"} if "integer" in types else set())
@@ -307,6 +319,12 @@ class _Rewriter:
         )
         holds = self._schema(condition, pointer(path, "if"))
         yield {"anyOf": [{"allOf": [holds, then]}, {"allOf": [{"anyOf": failing}, otherwise]}]}
+
+
+def _keys(value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(key, str) for key in value):
+        raise ValueError("must list the required keys as strings")
+    return value
 
 
 def _with(schema: Any, more: list[Schema]) -> Any:
