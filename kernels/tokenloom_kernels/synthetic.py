@@ -14,7 +14,7 @@ from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS
 
 _ROW_FIELDS = ("tokens", "positions", "slots", "cache_slots", "page_starts", "mask_starts", "mask_counts")
 # Where each kind of head keeps the floats that all else in it multiplies, and their type.
-_FACTORS = {
+_FACTORS: dict[object, tuple[int, torch.dtype]] = {
     blocks.one_half: (0, torch.float16),
     blocks.power_of_two: (0, torch.float8_e8m0fnu),
     blocks.six_bit_pairs: (0, torch.float16),

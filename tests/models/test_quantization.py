@@ -17,6 +17,9 @@ from tests.support.tools import output_of, tool
 from tokenloom_common.failures import StartupError
 from tokenloom_common.gguf_file import read_gguf
 from tokenloom_executor.models.loading import ModelSource
+from tokenloom_executor.weights.checkpoint import Part
+from tokenloom_executor.weights.gguf_types import list_tensor, read_part
+from tokenloom_executor.weights.quantization import to_floats
 from tokenloom_kernels.blocks import dequantize
 from tokenloom_kernels.interface import WeightFormat
 from tokenloom_kernels.reference import ReferenceKernels
@@ -100,6 +103,16 @@ def test_q_k_and_v_each_keep_a_type_of_their_own(tmp_path):
     direct = DirectModel(path, WatchedKernels())
     assert {format.name for format in direct.kernels.formats} == {"Q4_K", "Q5_0", "Q6_K"}
     assert gap(direct.logprobs(), DirectModel(twin_of(path, folder, tmp_path)).logprobs()) < 1e-3
+
+
+def test_a_ranks_share_of_a_row_may_end_inside_a_k_quants_block(wide, tmp_path):
+    path = write_gguf(wide, tmp_path / "model.gguf", as_random_blocks(lambda _: "Q4_K"))
+    stored, rows = list_tensor(read_gguf(path), "blk.0.ffn_down.weight"), torch.tensor([9, 2, 3])
+    whole = to_floats(read_part(stored, 256, Part(rows, range(256))))
+    share = read_part(stored, 256, Part(rows, range(128, 256)))
+    assert np.array_equal(share.data, gguf.quantize(whole[:, 128:].numpy(), GgmlType.Q8_0))
+    with pytest.raises(StartupError, match=r"ffn_down.* can't be cut by --tensor-parallel"):
+        read_part(stored, 256, Part(rows, range(16)))
 
 
 # Where each type's block keeps its float16 scales.

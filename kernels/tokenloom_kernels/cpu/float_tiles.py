@@ -25,14 +25,14 @@ class Lookahead(NamedTuple):
     pace: Any
 
 
-def place_of(panel: Value, format: WeightFormat, first: Any, offset: int = 0) -> Value:
+def place_of(panel: Value, format: WeightFormat, first: Value, offset: int = 0) -> Value:
     """Where the lanes of input `first + offset` start. bfloat16 inputs lie in pairs, a word for each lane."""
     if format is WeightFormat.BF16:
         return panel.to(I32) + first // 2 * LANES + offset // 2 * LANES
     return panel.to(F32 if format is WeightFormat.F32 else I16) + first * LANES + offset * LANES
 
 
-def widen(stored: Value, format: WeightFormat, odd: Any = 0) -> Value:
+def widen(stored: Value, format: WeightFormat, odd: Value | int = 0) -> Value:
     if format is WeightFormat.BF16:
         # One instruction, where it is known which of the pair is wanted.
         return (stored >> odd * 16 << 16).cast("bitcast", F32)

@@ -54,17 +54,12 @@ class CpuKernels(Recorder, Kernels):
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         rows = matrix.detach().contiguous().view(torch.uint8)
-        return panels.pack(
-            self._arena,
-            rows,
-            panels.choose_layout(WeightFormat(matrix.dtype), self._fast),
-            matrix.shape[1],
-            bias,
-        )
+        layout = panels.choose_layout(WeightFormat(matrix.dtype), self._fast)
+        return panels.pack(self._arena, rows, layout, matrix.shape[1], bias, self.threads)
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        layout = panels.choose_layout(format, self._fast)
-        return panels.pack(self._arena, blocks.contiguous(), layout, inputs_of(blocks, format), bias)
+        layout, inputs = panels.choose_layout(format, self._fast), inputs_of(blocks, format)
+        return panels.pack(self._arena, blocks.contiguous(), layout, inputs, bias, self.threads)
 
     def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
         return linear(self, x, stack, groups)

@@ -173,7 +173,7 @@ def linear(recorder: Recorder, x: Tensor, weight: Weight, groups: Groups | None 
 def _add_tasks(recorder: Recorder, result: Tensor, x: Tensor, weight: Weight, groups: Groups | None) -> None:
     rows, (panels, panel_bytes), layout = result.shape[0], weight.data.shape, layout_of(weight)
     count = 1
-    tables: tuple[Tensor | None, ...] = None, None, None
+    tables: tuple[Any, Any, Any] = None, None, None
     if groups is not None:
         panels, count = panels // groups.count, groups.matrices.shape[0]
         tables = groups.starts, groups.matrices, groups.sources

@@ -2,13 +2,14 @@
 
 A float panel is [inputs][LANES], or in bfloat16 [pairs of inputs][LANES][2].
 
-A quantized panel is a run of blocks, each made of LANES outputs' blocks.
-Their parts keep their places, and each is interleaved: the heads two bytes at a time, and the codes in as
-many bytes as one lane of a dot product takes inputs. So packing only moves bytes, and takes no more room.
+A quantized panel is a run of blocks, each made of LANES outputs' blocks. Their parts keep their places, and
+each is interleaved: the heads two bytes at a time, and the codes in as many bytes as one lane of a dot
+product takes inputs. So packing only moves bits, and takes no more room.
 """
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ from .memory import Arena
 from .unit import HOST, LANES
 from .vectors import from_half, load
 
+# Packed at a time, so that the temporary copies stay in the cache.
+_CHUNK_BYTES = 1 << 19
 _UNITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -89,34 +92,33 @@ def layout_of(weight: Weight) -> Layout:
     return Layout(weight.format, weight.input_bits)
 
 
-def pack(arena: Arena, rows: Tensor, layout: Layout, inputs: int, bias: Tensor | None) -> Weight:
+def pack(
+    arena: Arena, rows: Tensor, layout: Layout, inputs: int, bias: Tensor | None, threads: int = 1
+) -> Weight:
     """`rows` is uint8 [outputs, a row's bytes]."""
     if layout.format is WeightFormat.BF16 and inputs % 2:
         rows = functional.pad(rows, (0, 2))
-    outputs, row_bytes = rows.shape
-    whole, padding = outputs // LANES, -outputs % LANES
+    (outputs, row_bytes), padding = rows.shape, -len(rows) % LANES
     data = arena.take((outputs + padding) * row_bytes).view(-1, LANES * row_bytes)
-    _interleave(data[:whole], rows[: whole * LANES], layout)
-    if padding:
-        _interleave(data[whole:], functional.pad(rows[whole * LANES :], (0, 0, 0, padding)), layout)
+    step = max(1, _CHUNK_BYTES // data.shape[1])
+    chunks = torch.split(data, step), torch.split(rows, step * LANES)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(functools.partial(_interleave, layout), *chunks))
     bias = None if bias is None else functional.pad(bias.float(), (0, padding))
     return Panels(data, bias, layout.format, outputs, inputs, input_bits=layout.input_bits)
 
 
-def _interleave(panels: Tensor, rows: Tensor, layout: Layout) -> None:
-    if len(panels) == 0:
-        return
+def _interleave(layout: Layout, panels: Tensor, rows: Tensor) -> None:
+    if len(rows) % LANES:
+        rows = functional.pad(rows, (0, 0, 0, -len(rows) % LANES))
     if layout.format not in SCHEMES:
         kind = torch.int16 if layout.format is WeightFormat.F16 else torch.int32
         source = rows.view(kind).view(len(panels), LANES, -1)
         panels.view(kind).view(len(panels), -1, LANES).copy_(source.transpose(1, 2))
         return
-    # A few at a time, so that the temporary copies stay in the cache.
-    step = max(1, (1 << 19) // panels.shape[1])
-    for target, source in zip(torch.split(panels, step), torch.split(rows, step * LANES), strict=True):
-        blocks = source.view(len(target), LANES, -1, layout.scheme.block_bytes)
-        for offset, part in _interleaved_parts(blocks, layout):
-            target.view(*part.shape[:2], -1).narrow(2, offset * LANES, part.shape[2]).copy_(part)
+    blocks = rows.view(len(panels), LANES, -1, layout.scheme.block_bytes)
+    for offset, part in _interleaved_parts(blocks, layout):
+        panels.view(*part.shape[:2], -1).narrow(2, offset * LANES, part.shape[2]).copy_(part)
 
 
 def _interleaved_parts(blocks: Tensor, layout: Layout) -> Iterator[tuple[int, Tensor]]:

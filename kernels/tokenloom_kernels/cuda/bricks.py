@@ -9,7 +9,7 @@ from ..blocks import SCHEMES, Plane, codes_of, heads_of, inputs_of
 from ..interface import WeightFormat
 
 # In the order of the header's enum.
-_SCALES = [
+_SCALES: list[object] = [
     blocks.one_half,
     blocks.power_of_two,
     blocks.six_bit_pairs,

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
 from tokenloom_executor.weights.checkpoint import QuantizedMatrix
+from tokenloom_executor.weights.stored import empty_bytes
 from tokenloom_kernels.blocks import BLOCK_BYTES, BLOCK_SIZE, dequantize, inputs_of
 from tokenloom_kernels.interface import WeightFormat
 
@@ -36,8 +37,10 @@ def join(parts: Sequence[Tensor | QuantizedMatrix]) -> Tensor | QuantizedMatrix:
         return parts[0]
     if len({format_of(part) for part in parts}) > 1:
         parts = [_as_q8_0(part) for part in parts]
-    data, format = torch.cat([part.data for part in parts]), format_of(parts[0])
-    return QuantizedMatrix(data, format) if format else data
+    data, format = [part.data for part in parts], format_of(parts[0])
+    if format is None:
+        return torch.cat(data)
+    return QuantizedMatrix(torch.cat(data, out=empty_bytes(sum(map(len, data)), data[0].shape[1])), format)
 
 
 def widen(data: Tensor, kind: GgmlType) -> QuantizedMatrix:

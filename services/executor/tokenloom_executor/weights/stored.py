@@ -5,10 +5,16 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokenloom_executor.weights.checkpoint import Listing
+
+
+def empty_bytes(rows: int, columns: int) -> Tensor:
+    """NumPy asks for huge pages, and torch doesn't. Faults on small ones cost more than the reading."""
+    return torch.from_numpy(np.empty((rows, columns), np.uint8))
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,11 @@ class Stored(Listing):
         The file isn't mapped: its pages would count as resident, and kill the process if it were cut short.
         """
         width, (wanted, order) = self.size // height, torch.unique(rows, return_inverse=True)
-        data = torch.empty(len(wanted), len(columns), dtype=torch.uint8)
+        data = empty_bytes(len(wanted), len(columns))
         # Whole rows that follow one another are one read.
         breaks = torch.diff(wanted, prepend=wanted[:1] - 2) > (len(columns) == width)
         firsts = breaks.nonzero()[:, 0].tolist()
-        target = memoryview(data.numpy()).cast("B")
+        target = data.numpy().data.cast("B")
         try:
             with self.path.open("rb", buffering=0) as file:
                 ends = [*firsts[1:], len(wanted)]
