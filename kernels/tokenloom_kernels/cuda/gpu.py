@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -71,7 +72,12 @@ class NvidiaGpu:
 
     def compile(self, program: Program, text: str) -> Launch:
         kernel = self._cupy.RawKernel(text, program.name, options=COMPILER_OPTIONS)
-        kernel.compile()
+        try:
+            kernel.compile()
+        except OSError:
+            # CuPy's cache folder is full or read-only. It reads this variable at each compilation.
+            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+            kernel.compile()
         if program.shared_bytes:
             kernel.max_dynamic_shared_size_bytes = program.shared_bytes
 
