@@ -6,6 +6,7 @@ import gc
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import grpc
 import structlog
@@ -21,6 +22,7 @@ from tokenloom_common.transport import listen
 from tokenloom_frontend.core.catalog import Catalog
 from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.core.metrics import Metrics
+from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.grpc.server import SERVER_OPTIONS, add_services
 from tokenloom_frontend.grpc.standard import Health, add_reflection
 
@@ -89,7 +91,8 @@ async def _serve(settings: FrontendSettings) -> None:
         log.info("listening", address=address)
         async with asyncio.TaskGroup() as tasks:
             duties = [health.follow(changed), gate.watch_readers(), catalog.watch_start()]
-            duties += [model.run(executor_certificates) for model in catalog]
+            make_dialer = partial(Dialer, certificates=executor_certificates)
+            duties += [model.run(make_dialer) for model in catalog]
             running = [tasks.create_task(duty) for duty in duties]
             await stop.wait()
             gate.draining = True

@@ -11,7 +11,6 @@ from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError, StartupError, bad_field
 from tokenloom_common.settings import FrontendSettings
-from tokenloom_common.tls import ExecutorCertificates
 from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.executors.discovery import Target, targets_by_model
 from tokenloom_frontend.executors.pool import ExecutorPool
@@ -64,14 +63,14 @@ class ServedModel:
             answer.stats.model = self.name
         return answers
 
-    async def run(self, certificates: ExecutorCertificates) -> None:
+    async def run(self, make_dialer: Callable[[FrontendSettings, TextModel], Dialer]) -> None:
         loaded: Future[TextModel] = Future()
         # A daemon, so that a long download can't hold up an exit.
         threading.Thread(target=self._load, args=[loaded], daemon=True).start()
         self._text = await asyncio.wrap_future(loaded)
         # Or every full collection would walk the vocabulary, with every stream waiting.
         gc.freeze()
-        await self.pool.run(Dialer(self.settings, self._text, certificates))
+        await self.pool.run(make_dialer(self.settings, self._text))
 
     def _load(self, loaded: Future[TextModel]) -> None:
         if loaded.set_running_or_notify_cancel():
