@@ -1,5 +1,6 @@
 """Two ranks over Gloo."""
 
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -39,13 +40,14 @@ def assert_agrees_with_transformers(model, executor):
             assert [token.logprob for token in choice.logprobs] == pytest.approx(expected.tolist(), abs=0.03)
 
 
-def test_gpt2_on_two_ranks_and_a_dead_rank_ends_the_group(tmp_path):
+def test_gpt2_on_two_ranks_survives_sighup_and_a_dead_rank_ends_the_group(tmp_path):
     model = "openai-community/gpt2"
     # The ranks meet in a temporary folder, whatever its name.
     (temporary := tmp_path / "two words #1").mkdir()
     with Service("executor", model, *FLAGS, env={"TMPDIR": str(temporary)}) as executor:
+        (follower,) = psutil.Process(executor.wait_ready().process.pid).children()
+        follower.send_signal(signal.SIGHUP)
         assert_agrees_with_transformers(model, executor)
-        (follower,) = psutil.Process(executor.process.pid).children()
         follower.kill()
         assert executor.process.wait(SECONDS) == 1
 

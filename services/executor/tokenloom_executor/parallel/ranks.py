@@ -51,6 +51,8 @@ def lead(settings: ExecutorSettings) -> ShardRunner:
 
 
 def follow(settings: ExecutorSettings, rank: int, rendezvous: str = "env://") -> NoReturn:
+    # Only rank 0 has files to reload, but the signal may be sent to every rank.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _check(settings)
     runner = _join(settings, rank, rendezvous)
     # Rank 0 drains, and needs every rank until it has.
