@@ -137,6 +137,11 @@ class Cluster(contextlib.ExitStack):
         return self.enter_context(Service("executor", self._model, *EXECUTOR_FLAGS, port=port))
 
 
+def write_fine_tune(folder):
+    """Other weights, and a config that differs as a trainer leaves it."""
+    return write_model(folder, seed=1, use_cache=False, pad_token_id=0, unsloth_version="2026.1")
+
+
 def _auth_file(version):
     tenants = "".join(f'{name} = ["{name}"]\n' for name in soak_traffic.TENANTS)
     return f"""
@@ -248,7 +253,7 @@ def main():
         parser.error("--faults must be from 1 to --requests")
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        model, fine_tune = (write_model(Path(folder) / str(seed), seed=seed) for seed in range(2))
+        model, fine_tune = write_model(Path(folder) / "old"), write_fine_tune(Path(folder) / "new")
         report = soak(
             model,
             fine_tune,

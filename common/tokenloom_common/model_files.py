@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tokenloom_common.config_digests import digest_of_config, digest_of_gguf
 from tokenloom_common.failures import StartupError
 from tokenloom_common.file_hashes import file_hash, stamp
 from tokenloom_common.gguf_file import GgufFile, read_gguf
@@ -102,14 +103,21 @@ class ModelFiles:
         return value
 
     def config_digest(self) -> bytes:
-        """Lets two services tell whether they were given the same model. Empty without a config.json."""
+        """What fine-tunes of one model have in common. Empty without a config.json."""
+        if self.gguf:
+            return digest_of_gguf(self.gguf.metadata)
+        config = self.read_json("config.json")
+        return digest_of_config(config) if config else b""
+
+    def config_hash(self) -> bytes:
+        """Of the whole config, however it is laid out."""
         if self.gguf:
             return self.gguf.digest
         config = self.read_json("config.json")
         return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).digest() if config else b""
 
     def content_hashes(self) -> list[str]:
-        """Of every file that was handed out, but for what `config_digest` covers."""
+        """Of every file that was handed out, but for what `config_hash` covers."""
         config = self.find("config.json")
         paths = [path for path in self._stamps if path != config]
         with ThreadPoolExecutor() as pool:

@@ -9,6 +9,7 @@ import grpc
 
 from tokenloom_common import executor_pb2 as pb
 from tokenloom_common import executor_pb2_grpc
+from tokenloom_common.config_digests import difference
 from tokenloom_common.failures import RequestError
 from tokenloom_common.statuses import to_status
 from tokenloom_common.transport import PROTOCOL_VERSION, protocol_mismatch
@@ -121,8 +122,8 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         runner = self._engine.runner
         if hello.protocol_version != PROTOCOL_VERSION:
             return protocol_mismatch(hello.protocol_version, PROTOCOL_VERSION)
-        if hello.config_digest and hello.config_digest != runner.facts.config_digest:
-            return f"the executor serves {self._model_name!r}, whose config differs from the frontend's model"
+        if problem := difference(hello.config_digest, runner.facts.config_digest):
+            return f"the executor serves {self._model_name!r}, whose config differs: its {problem}"
         if not 0 < hello.token_count <= runner.limits.vocab_size:
             return (
                 f"the tokenizer has {hello.token_count} ids, but the output layer of "

@@ -19,7 +19,7 @@ def fingerprint(files: ModelFiles, model: Model, settings: ExecutorSettings) -> 
         " ".join(f"{x:.4g}" for x in [*each.frequencies.tolist(), each.gain]) for each in model.rotaries
     }
     covered = [
-        files.config_digest().hex(),
+        files.config_hash().hex(),
         files.content_hashes(),
         sorted(rotaries),
         settings.quantize,
