@@ -6,11 +6,12 @@ import math
 import huggingface_hub
 import pytest
 import torch
+from gguf import GGMLQuantizationType as GgmlType
 
 from tests.support.cpu_kernels import cpu
 from tests.support.direct_model import DirectModel
 from tests.support.families import edited, modules_json
-from tests.support.gguf_weights import write_gguf
+from tests.support.gguf_weights import as_type, write_gguf
 from tests.support.processes import START_SECONDS, Service
 from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
@@ -142,6 +143,13 @@ def test_a_model_is_refused_only_if_its_tensors_exceed_the_free_memory(
     monkeypatch.setattr(memory, "free_host_bytes", lambda: size)
     DirectModel(path, cpu())
     monkeypatch.setattr(memory, "free_host_bytes", lambda: size - 1)
+    with pytest.raises(StartupError, match="for its weights"):
+        DirectModel(path, cpu())
+
+
+def test_a_gguf_is_measured_as_it_will_be_held_once_widened(family_folder, tmp_path, monkeypatch):
+    path = write_gguf(family_folder("mixtral"), tmp_path / "m.gguf", as_type(GgmlType.Q4_1))
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: path.stat().st_size)
     with pytest.raises(StartupError, match="for its weights"):
         DirectModel(path, cpu())
 

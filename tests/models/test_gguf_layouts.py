@@ -8,9 +8,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as GgmlType
 
-from tests.support.direct_model import DirectModel
-from tests.support.families import write_family
+from tests.support.direct_model import DirectModel, expected_logprobs, gap
+from tests.support.families import rope, write_family
 from tests.support.gguf_weights import EXPRESSIBLE, as_type, write_gguf
+from tests.support.tiny_models import load_reference
 from tokenloom_common.failures import StartupError
 
 
@@ -79,6 +80,25 @@ def test_another_layout_gives_the_same_model(layout, tmp_path):
     other = rewritten(usual, tmp_path / "other.gguf", change, metadata)
     assert len(gguf.GGUFReader(other).tensors) != len(gguf.GGUFReader(usual).tensors)
     assert torch.equal(DirectModel(other).logprobs(), DirectModel(usual).logprobs())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "metadata"),
+    [
+        ("granite", {}, {"granite.attention.head_count_kv": [2, 2]}),
+        (
+            "smollm3",
+            {"no_rope_layers": [0, 1, 0, 1]},
+            {"smollm3.attention.rope_pattern": [False, True, False, True]},
+        ),
+        ("qwen2", rope("qwen2", truncate=False), {"qwen2.rope.scaling.yarn_truncate": False}),
+        ("gpt_oss", rope("gpt_oss", truncate=True), {"gpt-oss.rope.scaling.yarn_truncate": True}),
+    ],
+)
+def test_keys_that_only_newer_converters_write_are_honoured(family, changes, metadata, tmp_path):
+    twin = write_family(tmp_path / "twin", family, **EXPRESSIBLE.get(family, {}), **changes)
+    path = write_gguf(twin, tmp_path / "model.gguf", metadata=metadata)
+    assert gap(DirectModel(path).logprobs(), expected_logprobs(load_reference(twin))) < 1e-3
 
 
 def test_missing_experts_are_named_as_the_file_would_name_them(tmp_path):

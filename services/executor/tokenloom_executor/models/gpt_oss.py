@@ -41,8 +41,9 @@ class GptOssConfig(WindowedConfig, MoeConfig):
 
 
 def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
-    """The file can't say that the ends of YaRN's ramp aren't rounded, as in every release."""
-    return {"model_type": "gpt_oss", "rope_scaling": values["rope_scaling"] | {"truncate": False}}
+    """Older files don't say that the ends of YaRN's ramp aren't rounded, as in every release."""
+    scaling = values["rope_scaling"]
+    return {"model_type": "gpt_oss", "rope_scaling": scaling | {"truncate": bool(scaling["truncate"])}}
 
 
 class GptOss(Model):

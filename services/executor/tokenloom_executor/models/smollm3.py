@@ -16,7 +16,7 @@ class SmolLm3Config(WindowedConfig):
     use_sliding_window: bool = False
     sliding_window: Index | None = None
     # Despite the name, 1 means that a layer has the encoding.
-    no_rope_layers: list[int] | None = None
+    no_rope_layers: list[int | bool] | None = None
     no_rope_layer_interval: Count = 4
 
     def rotates(self, layer: int) -> bool:
@@ -35,4 +35,4 @@ class SmolLm3Config(WindowedConfig):
 
 class SmolLm3(Llama):
     config_class = SmolLm3Config
-    gguf = GgufDialect("smollm3", interleaved_rotary=True)
+    gguf = GgufDialect("smollm3", interleaved_rotary=True, keys={"attention.rope_pattern": "no_rope_layers"})

@@ -102,7 +102,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
-        """The size of the tensors that `check` has accepted."""
+        """The size of the tensors that `check` has accepted, with any widening that the headers foretell."""
 
     @abstractmethod
     def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:

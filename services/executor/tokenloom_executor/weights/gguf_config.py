@@ -11,6 +11,14 @@ from tokenloom_executor.weights.config import Config, ConfigError, Count, Index,
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
 from tokenloom_executor.weights.gguf_types import FLOAT_TYPES, list_tensor, read_vector
 
+# llama.cpp takes a list for each of these, and its converter writes some even if all layers are alike.
+_BY_LAYER = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+)
+
 
 class _General(Config):
     kind: Literal["model"] = Field("model", alias="general.type")
@@ -58,6 +66,7 @@ class _Scaling(Config):
     factor: float | None = None
     original_max_position_embeddings: int | None = Field(None, alias="original_context_length")
     # No yarn_attn_factor: llama.cpp reads it only for Grok, and otherwise derives the factor.
+    truncate: bool | None = Field(None, alias="yarn_truncate")
     beta_fast: Positive | None = Field(None, alias="yarn_beta_fast")
     beta_slow: Positive | None = Field(None, alias="yarn_beta_slow")
 
@@ -68,7 +77,9 @@ def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[di
     dialect = choose(dialects, "general.architecture", file.metadata.get("general.architecture"))
     prefix = f"{dialect.architecture}."
     metadata = {key.removeprefix(prefix): value for key, value in file.metadata.items()}
-    own = _Hyperparameters.parse({k: v for k, v in metadata.items() if k not in dialect.keys}, prefix)
+    common = {key: _for_all_layers(value) for key, value in metadata.items() if key in _BY_LAYER}
+    common = {key: value for key, value in (metadata | common).items() if key not in dialect.keys}
+    own = _Hyperparameters.parse(common, prefix)
     if (embedding := file.tensors.get("token_embd.weight")) is None:
         raise ConfigError("token_embd.weight is missing")
     if dialect.epsilon_key not in metadata:
@@ -98,6 +109,10 @@ def gguf_config(file: GgufFile, dialects: Mapping[str, GgufDialect]) -> tuple[di
     }
     values |= {ours: metadata[theirs] for theirs, ours in dialect.keys.items() if theirs in metadata}
     return values | dialect.adjust(values | {"metadata": metadata, "tensors": file.tensors}), dialect
+
+
+def _for_all_layers(value: object) -> object:
+    return value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
 
 
 def _rope_scaling(file: GgufFile, metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:

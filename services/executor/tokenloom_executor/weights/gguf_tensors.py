@@ -17,7 +17,7 @@ from tokenloom_executor.weights.checkpoint import (
     TensorSpec,
     match_listings,
 )
-from tokenloom_executor.weights.gguf_types import list_tensor, read_part, read_vector
+from tokenloom_executor.weights.gguf_types import held_bytes, list_tensor, read_part, read_vector
 from tokenloom_executor.weights.quantization import format_of
 
 # These are settings, and `gguf_config` reads them.
@@ -86,7 +86,7 @@ class GgufCheckpoint(Checkpoint):
         match_listings(self._file.path, self._listings, shapes)
 
     def stored_bytes(self, specs: Sequence[TensorSpec]) -> int:
-        return sum(stored.size for stored in self._listings.values())
+        return sum(map(held_bytes, self._listings.values()))
 
     def read(self, spec: TensorSpec, part: Part) -> Tensor | QuantizedMatrix:
         name, first = self._parts.get(spec.name) or (self._stored_name(spec.name), 0)

@@ -36,6 +36,12 @@ def list_tensor(file: GgufFile, name: str) -> Stored:
     return stored
 
 
+def held_bytes(stored: Stored) -> int:
+    if stored.kind not in _WIDENED:
+        return stored.size
+    return math.prod(stored.shape) // BLOCK_SIZE * BLOCK_BYTES[WeightFormat.Q8_0]
+
+
 def read_vector(stored: Stored) -> Tensor:
     return to_floats(read_part(stored, stored.shape[-1], Part.whole(stored.shape))).flatten()
 
