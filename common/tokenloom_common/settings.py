@@ -70,6 +70,10 @@ class FrontendSettings(ServerSettings):
     max_requests: int = _operation(512, "The most calls and sessions in flight. More are refused.", min=1)
     slow_reader_seconds: float = _operation(60.0, "A stream that isn't read for this long ends.", min=0.1)
     auth_file: str | None = _access(None, "A TOML file of tenants' and operators' tokens. Default: open.")
+    allow_origin: Sequence[str] = _access(
+        ("http://localhost:*", "http://127.0.0.1:*"),
+        "An origin whose web pages may call --http-port, with * for any text. May be repeated.",
+    )
     metrics_port: int | None = _operation(None, "Serve Prometheus metrics on this port.", min=1, max=65535)
     tokenizer: str | None = _model(
         None, "A hub name or folder, tiktoken:NAME or tiktoken:FILE.json. Default: the model's own."

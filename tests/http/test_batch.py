@@ -176,6 +176,16 @@ def test_a_service_that_cannot_serve_leaves_the_lines_for_the_next_run(fake, fil
         assert "no service answers" in files.run(address).stderr
 
 
+def test_a_misspelt_model_stops_the_batch_once_an_executor_can_tell(fake, files):
+    files.write(line("a"))
+    fingerprints = [[], [], ["fp"]]
+    fake.script["ListModels"] = lambda _: pb.ListModelsResponse(
+        models=[{"name": "fake", "fingerprints": fingerprints.pop(0)}]
+    )
+    result = files.run(fake.address, "--model", "fkae")
+    assert (result.exit_code, files.read(), fingerprints) == (1, [], []) and "only fake" in result.stderr
+
+
 def test_an_output_that_is_not_this_inputs_is_left_alone(fake, files):
     files.write(line("a"))
     files.run(fake.address)

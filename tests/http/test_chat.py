@@ -11,7 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.http_door import NAME, QUESTION, WEATHER, call_text, data_of
-from tests.support.scripted_executor import drawn
+from tests.support.scripted_executor import HOLD, drawn
+from tests.support.tiny_models import EOS_ID
 from tokenloom.v1 import common_pb2
 from tokenloom_common.failures import RequestError
 
@@ -79,6 +80,23 @@ def test_a_stream_adds_up_to_the_whole_answer(door, fields):
             for m in (ours.message, theirs.message)
         ]
         assert said[0] == said[1]
+
+
+def test_choices_keep_their_places_when_a_later_one_starts_first(door):
+    headers = door.script([HOLD], "b")
+    fields = {"model": NAME, "messages": QUESTION, "n": 2, "extra_headers": headers}
+    with door.client.chat.completions.stream(**fields) as stream:
+        door.executor.scripts[headers["x-request-id"]][0] = [*door.ids("a"), EOS_ID]
+        texts = [(each.index, each.message.content) for each in stream.get_final_completion().choices]
+    assert texts == [(0, "a"), (1, "b")]
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/responses"])
+def test_unicodes_line_breaks_do_not_cut_an_event(door, path):
+    text, body = "a\x85\u2028\u2029b", {"input" if "responses" in path else "prompt": "Hi", "stream": True}
+    response = door.http.post(path, json=body, headers=door.script(text))
+    found = [each for each in data_of(response.iter_lines()) if each != "[DONE]"]
+    assert "".join(e["choices"][0]["text"] if "choices" in e else e.get("delta", "") for e in found) == text
 
 
 def test_chunks_open_with_the_role_and_close_with_the_usage(door):
@@ -264,6 +282,11 @@ def respond(door, *script, **fields):
 def test_a_response_fits_openais_schema(door):
     body = {"instructions": "Be brief", "input": [{"role": "developer", "content": "Really"}, *QUESTION]}
     body |= {"top_logprobs": 1, "metadata": {"a": "b"}, "tools": [{"type": "function", **WEATHER}]}
+    form = {"type": "json_schema", "name": "any", "schema": {}, "strict": True}
+    shaped = door.http.post(
+        "/v1/responses", json={"input": "a", "text": {"format": form}}, headers=door.script("1")
+    )
+    assert shaped.json()["text"] == {"format": form}
     answer = Response.model_validate(
         door.http.post("/v1/responses", json=body, headers=door.script("Yes")).json()
     )

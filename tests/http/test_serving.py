@@ -18,7 +18,7 @@ from tests.support.certificates import Authority
 from tests.support.fake_service import closed_port
 from tests.support.http_door import NAME, QUESTION, data_of, open_door
 from tests.support.processes import free_port, wait_until
-from tests.support.scripted_executor import HOLD, ScriptedExecutor, drawn
+from tests.support.scripted_executor import HOLD, ScriptedExecutor, _Stream, drawn
 from tests.support.text_models import write_sentencepiece_style
 from tests.support.tools import ROOT
 from tokenloom_cli.main import app
@@ -26,8 +26,10 @@ from tokenloom_common.failures import StartupError
 from tokenloom_common.field_checks import MAX_MESSAGE_BYTES
 from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.core.catalog import Catalog
+from tokenloom_frontend.core.jobs.generation import WINDOW_TOKENS
 from tokenloom_frontend.core.limits import ARRIVAL_SECONDS
 from tokenloom_frontend.http.door import MAX_BODY_OBJECTS, MAX_BODY_VALUES
+from tokenloom_frontend.http.origins import OriginGuard
 from tokenloom_frontend.http.server import IDLE_SECONDS, MAX_HEADER_BYTES
 from tokenloom_frontend.openai.completions import MAX_OPEN_PROMPTS
 from tokenloom_frontend.openai.exchange import MAX_PROMPTS
@@ -68,6 +70,40 @@ def test_a_client_that_leaves_frees_its_work(door, fields):
         lambda: [line for line in door.service.log.splitlines() if headers["x-request-id"] in line]
     )
     assert "CANCELLED" in lines[0]
+
+
+def test_only_allowed_web_pages_may_call(door):
+    before = len(door.executor.generations)
+    for origin in (
+        "https://example.com",
+        "null",
+        "http://localhost.example.com",
+        "http://127.0.0.1.example.com:80",
+    ):
+        headers = {"origin": origin, "content-type": "text/plain"}
+        refused = door.http.post(COMPLETIONS, content=json.dumps(SHORT), headers=headers)
+        assert refused.status_code == 403 and "--allow-origin" in refused.json()["error"]["message"]
+    assert len(door.executor.generations) == before
+    for origin in "http://localhost", "http://127.0.0.1:5173":
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        for response in (
+            door.http.options(COMPLETIONS, headers={"origin": origin, **asking}),
+            door.http.post(COMPLETIONS, json=SHORT | {"stream": True}, headers={"origin": origin}),
+        ):
+            assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "admitted"),
+    [([], False), (["*"], True), (["https://*.Example.com/"], True), (["https://example.com"], False)],
+)
+def test_an_allowed_origin_may_have_wildcards(allowed, admitted):
+    assert OriginGuard(None, allowed).is_allowed_origin("https://chat.example.com") == admitted
+
+
+def test_a_refused_body_is_logged_under_the_id_in_its_answer(door):
+    request_id = door.http.post(COMPLETIONS, content=b"{").headers["x-request-id"]
+    wait_until(lambda: request_id in door.service.log)
 
 
 def test_the_gateways_gauges_follow_the_executors(door):
@@ -150,6 +186,19 @@ def test_a_reader_that_stops_pauses_only_itself_and_is_then_given_up(impatient):
         assert data_of(response.read().decode().split("\n")[-3:])[-1]["error"]["code"] == "slow_reader"
 
 
+def test_a_streams_prompt_does_not_wait_for_another_to_start(impatient, monkeypatch):
+    """As when the executor has room for one at a time."""
+    advance = _Stream._advance
+
+    def in_turn(stream, number, *rest):
+        return number == min(stream.running) and advance(stream, number, *rest)
+
+    monkeypatch.setattr(_Stream, "_advance", in_turn)
+    body = SHORT | {"prompt": [[5], [6]], "max_tokens": WINDOW_TOKENS + 50, "stream": True}
+    events = data_of(impatient.http.post(COMPLETIONS, json=body).iter_lines())
+    assert (len(token_ids(events)), events[-1]) == (2 * body["max_tokens"], "[DONE]")
+
+
 def test_a_request_that_trickles_is_timed_out_but_a_slow_answer_is_not(impatient):
     address = ("127.0.0.1", impatient.port)
     held = impatient.send_raw(COMPLETIONS, SHORT, impatient.script([HOLD]))
@@ -183,11 +232,19 @@ def test_health_failover_and_drain(tiny_model):
             assert (token_ids(events), events[-1]) == (drawn(1, 0, 8), "[DONE]")
             assert door.work.sequences[0].output
 
+            # Its last prompt becomes a call only once the drain has begun.
+            many = door.send_raw(
+                COMPLETIONS, SHORT | {"prompt": [[5]] * (MAX_OPEN_PROMPTS + 1)}, held := door.script([HOLD])
+            )
+            wait_until(lambda: len(door.executor.running) == MAX_OPEN_PROMPTS)
             stuck, finishing = begin(9, HOLD), begin(*drawn(1, 0, 1), HOLD)
             door.service.process.send_signal(signal.SIGTERM)
             wait_until(lambda: door.http.get("/health").status_code == 503)
             assert door.http.post(COMPLETIONS, json=SHORT).json()["error"]["code"] == "draining"
             door.executor.scripts.popitem()
+            del door.executor.scripts[held["x-request-id"]]
+            with many:
+                assert many.recv(12) == b"HTTP/1.1 200"
             assert token_ids(data_of(finishing)) == drawn(1, 0, 8)
             door.service.process.send_signal(signal.SIGTERM)
             events = data_of(stuck)

@@ -16,7 +16,7 @@ from tokenloom.v1 import common_pb2, inference_pb2_grpc
 from tokenloom_cli.batch.files import BatchStopped
 from tokenloom_common.failures import RequestError
 from tokenloom_common.statuses import from_status
-from tokenloom_frontend.openai.backend import InferenceBackend, Result
+from tokenloom_frontend.openai.backend import InferenceBackend, NamedWeights, Result
 from tokenloom_frontend.openai.errors import refusal, status_of
 
 # For a failure that the request itself may be causing.
@@ -56,6 +56,23 @@ class RemoteBackend(InferenceBackend):
                 raise error
             await asyncio.sleep((error.retry_seconds or 0) + pause * random.uniform(0.5, 1))
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
+
+    async def resolve(self, name: str) -> NamedWeights:
+        """Waits for an executor, as a call does: without one, nobody knows the adapters."""
+        while True:
+            try:
+                return await super().resolve(name)
+            except RequestError as error:
+                if error.reason != "NOT_READY":
+                    raise
+                self._check_patience(error)
+            await asyncio.sleep(min(self._patience_seconds, 1))
+
+    async def check_model(self, name: str) -> None:
+        """A misspelt --model would otherwise give every line its error for good."""
+        await self.resolve(name)
+        if name not in self._names:
+            raise BatchStopped(f"--model is {name!r}, and the service has only {', '.join(self._names)}")
 
     async def offload(self, size: int, work: Callable[[], Result]) -> Result:
         return work()

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import orjson
 
+from tokenloom_frontend.openai.exchange import json_line
 from tokenloom_frontend.text.json_fields import parse_json
 
 _ID_PREFIX = "batch_req_"
@@ -116,7 +117,7 @@ class BatchOutput:
 
     def write(self, line: BatchLine, response: dict[str, Any] | None, error: dict[str, Any] | None) -> None:
         record = {"id": line.id, "custom_id": line.custom_id, "line": line.number}
-        self._file.write(orjson.dumps(record | {"response": response, "error": error}) + b"\n")
+        self._file.write(json_line(record | {"response": response, "error": error}) + b"\n")
         self._file.flush()
         self.failed += error is not None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenloom
 from tokenloom_cli.batch.backend import RemoteBackend
-from tokenloom_cli.batch.files import BatchLine, BatchOutput, BatchStopped
+from tokenloom_cli.batch.files import BatchLine, BatchOutput
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.openai.errors import error_body, status_of
 from tokenloom_frontend.openai.exchange import Exchange, run_together
@@ -29,6 +29,8 @@ async def answer_lines(
 
     async with tokenloom.AsyncClient(**client_arguments) as client:
         backend = RemoteBackend(client, patience_seconds)
+        if model:
+            await backend.check_model(model)
         await run_together(work() for _ in range(concurrency))
 
 
@@ -39,9 +41,6 @@ async def _answer(line: BatchLine, model: str | None, backend: RemoteBackend, ou
         with exchange.naming_fields():
             body = await exchange.answer(backend)
     except RequestError as error:
-        if error.reason == "NOT_READY":
-            # Whether the line names an adapter can't be told now, which is no fault of the line.
-            raise BatchStopped(error.message) from None
         status, body = status_of(error), error_body(error)
         problem = body["error"] | {"message": f"line {line.number}: {body['error']['message']}"}
     # A line that was never sent has no response.

@@ -29,6 +29,10 @@ class Caller:
     authorization: str = field(repr=False)
     # The W3C trace context's headers.
     trace_context: dict[str, str]
+    # For its calls that bring none.
+    request_id: str = ""
+    # One request may take several calls, and a drain lets one that has begun make the rest.
+    has_begun: bool = False
     # Whether the call has reached `Gate.admit`, which logs and counts it.
     recorded: bool = False
 

@@ -25,7 +25,7 @@ log = structlog.get_logger()
 
 class Gate:
     def __init__(self, settings: FrontendSettings, metrics: Metrics) -> None:
-        self.draining = False
+        self.draining = self._drained = False
         self.access = Access(settings.auth_file)
         self.workers = Workers()
         self._settings = settings
@@ -41,14 +41,16 @@ class Gate:
         self._metrics.add_tenants(self.access.accounts)
 
     @contextlib.contextmanager
-    def receive(self, headers: Mapping[str, str], method: str, needs_admin: bool = False) -> Iterator[Caller]:
+    def receive(
+        self, headers: Mapping[str, str], method: str, needs_admin: bool = False, request_id: str = ""
+    ) -> Iterator[Caller]:
         """A door enters this before it reads a request, and leaves it when the answer is written.
 
         It authenticates the caller, and lends it a part of the byte budget. `headers` has lower-case keys.
         """
         context = {name: headers[name] for name in TRACE_HEADERS if name in headers}
         authorization, nobody = headers.get("authorization", ""), self.access.accounts[""]
-        caller = Caller(nobody, Holding(self._budget, ""), authorization, context)
+        caller = Caller(nobody, Holding(self._budget, ""), authorization, context, request_id)
         try:
             caller.account = self.access.identify(authorization)
             caller.holding = Holding(self._budget, caller.account.name)
@@ -75,7 +77,9 @@ class Gate:
 
         Only work is limited: operators must be able to look into a frontend that is full or draining.
         """
-        call = Call(request_id[:MAX_NAME_LENGTH] or uuid.uuid4().hex, caller, self._metrics)
+        call = Call(
+            request_id[:MAX_NAME_LENGTH] or caller.request_id or uuid.uuid4().hex, caller, self._metrics
+        )
         span = TraceSpan(caller.trace_context, method, call.started)
         call.traceparent, caller.recorded, facts = span.traceparent, True, call.facts
         try:
@@ -83,7 +87,8 @@ class Gate:
             if kind == "admin":
                 self.access.identify(caller.authorization, needs_admin=True)
             elif kind == "work":
-                self._take_place(call)
+                self._take_place(call, caller.has_begun)
+                caller.has_begun = True
             yield call
         except RequestError as error:
             facts.failure, error.metadata["request_id"] = error.reason, call.request_id
@@ -124,11 +129,12 @@ class Gate:
         deadline = time.monotonic() + self._settings.drain_seconds
         while self._calls and time.monotonic() < deadline and not hurry.is_set():
             await asyncio.sleep(0.02)
+        self._drained = True
         for call in list(self._calls):
             call.interrupt(RequestError("DRAINING", "the frontend stopped before the call was done"))
 
-    def _take_place(self, call: Call) -> None:
-        if self.draining:
+    def _take_place(self, call: Call, continues: bool) -> None:
+        if self._drained or (self.draining and not continues):
             raise RequestError("DRAINING", "this frontend is stopping")
         call.account.check_calls()
         limit = self._settings.max_requests

@@ -72,7 +72,10 @@ class HttpDoor:
         """`arguments` go to each exchange, after the body and the request's id."""
 
         async def serve(request: Request, reply: HttpReply) -> None:
-            with self._gate.receive(request.headers, kind.rpc) as caller, _own_faults(reply):
+            with (
+                self._gate.receive(request.headers, kind.rpc, request_id=reply.request_id) as caller,
+                _own_faults(reply),
+            ):
                 backend = CoreBackend(self._calls, self._gate.workers, caller, self._names)
 
                 def translate(value: object) -> Exchange:

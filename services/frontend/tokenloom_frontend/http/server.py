@@ -21,6 +21,7 @@ from tokenloom_frontend.core import limits
 from tokenloom_frontend.core.catalog import Catalog
 from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.http.app import make_app
+from tokenloom_frontend.http.origins import OriginGuard
 from tokenloom_frontend.openai.errors import error_body, refusal
 
 MAX_HEADER_BYTES = 64 << 10
@@ -36,7 +37,7 @@ class HttpServer:
     def __init__(self, settings: FrontendSettings, catalog: Catalog, gate: Gate) -> None:
         self._settings = settings
         self._config = Config(
-            make_app(catalog, gate),
+            OriginGuard(make_app(catalog, gate), settings.allow_origin),
             interface="asgi3",
             ws="none",
             lifespan="off",

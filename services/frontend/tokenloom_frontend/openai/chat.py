@@ -121,7 +121,7 @@ class ChatExchange(ChoicesExchange):
         self.renamings = [*SAMPLING_RENAMINGS, *MESSAGE_RENAMINGS, constraint, ("^logprobs", "top_logprobs")]
         # Goes with the whole answer, or with the first chunk.
         self._prompt_ids: Json = {}
-        self._begun: set[int] = set()
+        self._begun = False
 
     async def answer(self, backend: InferenceBackend) -> Json:
         await self._prepare(backend)
@@ -157,22 +157,22 @@ class ChatExchange(ChoicesExchange):
         return self.choice(choice, choice.index, self._logprobs(choice), message=message)
 
     def _chunks(self, response: pb.GenerateStreamResponse) -> bytes:
-        if not self._begun:
-            self.note_source(response)
         events = []
-        for choice in response.choices:
-            index = choice.index
-            if index not in self._begun:
-                self._begun.add(index)
+        if not self._begun:
+            self._begun = True
+            self.note_source(response)
+            # OpenAI's client numbers choices as they first appear, and any of them may start first.
+            for index in range(self._request.n):
                 delta = {"role": "assistant", "content": ""}
                 opening = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
                 events.append(self.chunk(_CHUNK, opening, **self._prompt_ids))
                 self._prompt_ids = {}
+        for choice in response.choices:
             if self.counts_as_it_goes:
                 self.usage.completion_tokens += len(choice.token_ids)
             delta, logprobs = self._content(choice), self._logprobs(choice)
             if delta or logprobs or choice.finish_reason or self.returns_ids:
-                events.append(self.chunk(_CHUNK, self.choice(choice, index, logprobs, delta=delta)))
+                events.append(self.chunk(_CHUNK, self.choice(choice, choice.index, logprobs, delta=delta)))
         if response.HasField("usage"):
             self.usage.CopyFrom(response.usage)
         return b"".join(events)

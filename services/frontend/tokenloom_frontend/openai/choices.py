@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-import orjson
 from pydantic import Field
 
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
 from tokenloom_frontend.openai.bodies import BodyPart, Json, Positive
 from tokenloom_frontend.openai.errors import error_body
-from tokenloom_frontend.openai.exchange import StreamableExchange
+from tokenloom_frontend.openai.exchange import StreamableExchange, json_line
 from tokenloom_frontend.openai.sampling import ResponseFormat, SamplingBody
 
 # A choice that failed has none: the error follows it.
@@ -109,4 +108,4 @@ def _usage(usage: pb.Usage) -> Json:
 
 
 def _event(value: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(value)
+    return b"data: %b\n\n" % json_line(value)

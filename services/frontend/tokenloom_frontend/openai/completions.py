@@ -1,6 +1,5 @@
 """/v1/completions. Each prompt is a call of its own, and an echo's log-probabilities come from Score."""
 
-import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
@@ -29,6 +28,8 @@ from tokenloom_frontend.text.limits import check_count
 
 # Of a whole answer's prompts, this many run at once. A stream's all do, so it can have no more.
 MAX_OPEN_PROMPTS = 64
+# A stream keeps back this much at most while some of its prompts have yet to start.
+_HELD_BYTES = 1 << 20
 _KIND = "text_completion"
 
 
@@ -107,20 +108,31 @@ class CompletionExchange(ChoicesExchange):
         return self.whole(_KIND, [choice for run in self._runs for choice in run.choices])
 
     async def stream(self, backend: StreamingBackend, write: EventWriter) -> None:
-        # No prompt's chunks go out until every prompt has been accepted.
-        accepted = asyncio.Barrier(len(self._runs))
+        # Chunks are held until every prompt has been accepted, so that a refusal is still a status.
+        # Waiting instead would count as slow reading, and keep the pages that the other prompts wait for.
+        held, unstarted = bytearray(), {run.number for run in self._runs}
+
+        async def send(run: _PromptRun, chunks: bytes) -> None:
+            if unstarted:
+                unstarted.discard(run.number)
+                held.extend(chunks)
+                if unstarted and len(held) < _HELD_BYTES:
+                    return
+                chunks = bytes(held)
+                unstarted.clear()
+                held.clear()
+            await write(chunks)
 
         async def complete(run: _PromptRun) -> None:
             async def relay(response: pb.GenerateStreamResponse) -> None:
                 size = response.ByteSize()
                 if not run.logprobs:
-                    await accepted.wait()
                     self.note_source(response)
                     size += len(run.ids) * self._shared.n
                 self.usage.completion_tokens += sum(len(choice.token_ids) for choice in response.choices)
                 if response.HasField("usage"):
                     run.usage.CopyFrom(response.usage)
-                await write(await backend.offload(size, lambda: self._chunks(run, response)))
+                await send(run, await backend.offload(size, lambda: self._chunks(run, response)))
 
             await self._read_prompt(run, backend)
             self.usage.prompt_tokens += len(run.ids)

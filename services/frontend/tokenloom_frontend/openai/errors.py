@@ -36,7 +36,6 @@ _CODES = {
 _WORDS = {
     "stopping.max_tokens": "max_tokens",
     "use GenerateStream": "set stream",
-    "the metadata `authorization": "the header `Authorization",
 }
 _MAX_MESSAGE_CHARS = 1000
 

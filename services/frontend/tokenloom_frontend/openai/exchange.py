@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, ClassVar
+
+import orjson
 
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError, bad_field
@@ -18,6 +21,7 @@ from tokenloom_frontend.text.limits import check_count
 EventWriter = Callable[[bytes], Awaitable[None]]
 
 MAX_PROMPTS = 2048
+_LINE_BREAKS = re.compile("\x85|\u2028|\u2029".encode())
 
 
 class Exchange(ABC):
@@ -61,6 +65,14 @@ class StreamableExchange(Exchange):
     @abstractmethod
     def failure_events(self, error: RequestError) -> bytes:
         """What ends a stream that failed after it had begun."""
+
+
+def json_line(value: Json) -> bytes:
+    """JSON may hold Unicode's own line breaks as they are, but httpx and `str.splitlines` cut at them."""
+    line = orjson.dumps(value)
+    return (
+        line if line.isascii() else _LINE_BREAKS.sub(lambda found: rb"\u%04x" % ord(found[0].decode()), line)
+    )
 
 
 def prompt_messages(prompts: Prompts, field: str) -> list[pb.Prompt]:

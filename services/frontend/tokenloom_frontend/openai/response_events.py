@@ -10,6 +10,7 @@ from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
 from tokenloom_frontend.openai.bodies import Json
 from tokenloom_frontend.openai.errors import error_body
+from tokenloom_frontend.openai.exchange import json_line
 from tokenloom_frontend.openai.logprobs import chat_logprobs, check_logprob_count
 
 # For each type of item: how its id starts, and what its text is called in events.
@@ -154,7 +155,7 @@ class ResponseBuilder:
 
     def _emit(self, name: str, /, **fields: Any) -> None:
         if self._streamed:
-            data = orjson.dumps({"type": name, "sequence_number": self._sequence_number, **fields})
+            data = json_line({"type": name, "sequence_number": self._sequence_number, **fields})
             self._events.append(b"event: %b\ndata: %b\n\n" % (name.encode(), data))
             self._sequence_number += 1
 

@@ -29,6 +29,10 @@ class TextFormat(SchemaFormat):
     """`text.format` of Responses, which has its schema at the top."""
 
     type: str
+    # Only to be repeated in the response, whose schema requires the name.
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(BodyPart):
@@ -70,6 +74,8 @@ class SamplingBody(QueuedBody):
         "use_beam_search": False,
         "length_penalty": 1,
         "skip_special_tokens": True,
+        "spaces_between_special_tokens": True,
+        "include_reasoning": True,
     }
     advice: ClassVar[dict[str, str]] = {
         f"guided_{kind}": "use structured_outputs" for kind in ("json", "regex", "choice", "grammar")
