@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import queue
+import signal
 from pathlib import Path
 
 import grpc
@@ -27,6 +28,7 @@ from tokenloom.v1 import inference_pb2_grpc, session_pb2, session_pb2_grpc
 from tokenloom_common.failures import RequestError
 from tokenloom_frontend.core import budget
 from tokenloom_frontend.grpc.arrivals import Arrivals
+from tokenloom_frontend.grpc.session_reads import SessionReads
 
 ADA, BO = bearer("ada"), bearer("bo")
 SIZE = 30_000_000
@@ -113,6 +115,43 @@ def test_forty_large_texts_at_once_are_each_answered(rig):
     assert rig.inference.Generate(request(), metadata=BO).choices
     found = outcomes(calls)
     assert found["CONTEXT_OVERFLOW"] and found.keys() <= {"CONTEXT_OVERFLOW", "OVERLOADED"}
+
+
+def test_a_chat_of_millions_of_spelled_tokens_is_refused_before_it_is_rendered(rig):
+    messages = [{"role": "user", "content": "<|im_end|>" * 200_000}] * 15
+    _, error = refusal(
+        rig.inference.Generate, pb.GenerateRequest(prompt={"chat": {"messages": messages}}), metadata=ADA
+    )
+    assert error_info(error).reason == "CONTEXT_OVERFLOW" and "bytes" in error.details()
+
+
+def test_a_large_message_of_reflection_is_refused_and_not_echoed(rig):
+    reflect = rig.channel.stream_stream("/grpc.reflection.v1.ServerReflection/ServerReflectionInfo")
+    assert read_all(reflect(iter([nested(b"a" * 100_000, 1)]), metadata=ADA, timeout=30)) == ([], "BAD_FIELD")
+
+
+@pytest.mark.large
+def test_fifty_sessions_whose_large_messages_arrive_together_are_cut_down(rig):
+    first, damaged = session_pb2.OpenRequest(id=1, resume_queue={}).SerializeToString(), b"\xff" * SIZE
+
+    async def flood():
+        async with grpc.aio.insecure_channel(rig.address) as channel:
+            calls = [
+                channel.stream_stream("/tokenloom.v1.SessionService/Open")(metadata=ADA) for _ in range(50)
+            ]
+            for call in calls:
+                await call.write(first)
+                await call.read()
+            # So that all are queued before any is taken.
+            rig.process.send_signal(signal.SIGSTOP)
+            writes = [asyncio.create_task(call.write(damaged)) for call in calls]
+            await asyncio.sleep(0)
+            rig.process.send_signal(signal.SIGCONT)
+            await asyncio.gather(*writes, return_exceptions=True)
+            return {await call.code() for call in calls}
+
+    assert asyncio.run(flood()) == {grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.INVALID_ARGUMENT}
+    assert "memory is running out" in rig.log
 
 
 def test_calls_that_never_send_their_request_hold_up_no_other(rig):
@@ -207,3 +246,26 @@ def test_slow_arrivals_give_way_but_the_oldest_keep_their_places():
         return [getattr(end, "reason", end) for end in await asyncio.gather(*slow, return_exceptions=True)]
 
     assert asyncio.run(run()) == [True, True, "OVERLOADED", "OVERLOADED"]
+
+
+def test_a_tenants_own_long_prompts_from_far_away_take_turns_and_none_is_refused():
+    async def run():
+        arrivals = Arrivals(4)
+        return await asyncio.gather(
+            *(arrivals.read("ada", lambda: asyncio.sleep(0.2, "OK")) for _ in range(5))
+        )
+
+    assert asyncio.run(run()) == ["OK"] * 5
+
+
+def test_when_memory_runs_out_the_tenant_with_the_most_sessions_loses_its_newer_ones():
+    async def run():
+        reads, arrived = SessionReads(), asyncio.Event()
+        waiting = [asyncio.create_task(reads.read(tenant, arrived.wait)) for tenant in ["ada"] * 4 + ["bo"]]
+        await asyncio.sleep(0)
+        reads.shed()
+        await asyncio.wait(waiting[2:4])
+        arrived.set()
+        return [getattr(end, "reason", end) for end in await asyncio.gather(*waiting, return_exceptions=True)]
+
+    assert asyncio.run(run()) == [True, True, "OVERLOADED", "OVERLOADED", True]

@@ -24,6 +24,7 @@ from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.core.metrics import Metrics
 from tokenloom_frontend.executors.dialer import Dialer
 from tokenloom_frontend.grpc.server import SERVER_OPTIONS, add_services
+from tokenloom_frontend.grpc.session_reads import SessionReads
 from tokenloom_frontend.grpc.standard import Health, add_reflection
 
 # For the last messages and statuses to leave.
@@ -64,7 +65,8 @@ async def _serve(settings: FrontendSettings) -> None:
     await health.update()
 
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    add_services(server, catalog, gate)
+    session_reads = SessionReads()
+    add_services(server, catalog, gate, session_reads)
     health.add_to(server)
     add_reflection(server, gate)
     address = listen(server, settings, certificates, has_tokens=settings.auth_file is not None)
@@ -93,6 +95,8 @@ async def _serve(settings: FrontendSettings) -> None:
             duties = [health.follow(changed), gate.watch_readers(), catalog.watch_start()]
             make_dialer = partial(Dialer, certificates=executor_certificates)
             duties += [model.run(make_dialer) for model in catalog]
+            if sys.platform == "linux":
+                duties.append(session_reads.watch(lambda: sum(bool(model.pool.peers) for model in catalog)))
             running = [tasks.create_task(duty) for duty in duties]
             await stop.wait()
             gate.draining = True

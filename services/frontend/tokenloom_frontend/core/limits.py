@@ -21,6 +21,8 @@ MAX_IDS = 1 << 22
 MAX_FIELDS = 1 << 20
 # Of all the chats in a request: messages, parts, tool calls and tools.
 MAX_CHAT_ENTRIES = 100_000
+# Of one chat. One emoji, or one spelled special token, makes each copy in rendering take four times as many.
+MAX_CHAT_BYTES = 10_000_000
 MAX_JSON_VALUES = 500_000
 MAX_TEMPLATE_ARGUMENT_CHARS = 4_000_000
 # How long a door waits for a request's bytes.
@@ -46,7 +48,8 @@ def check_chats(prompts: Iterable[inference_pb2.Prompt], field: str) -> None:
         nonlocal entries
         check_count(field, entries := entries + more, MAX_CHAT_ENTRIES, "messages, parts, calls and tools")
 
-    for chat in (prompt.chat for prompt in prompts if prompt.HasField("chat")):
+    chats = [prompt.chat for prompt in prompts if prompt.HasField("chat")]
+    for chat in chats:
         texts.append(arguments := chat.template_args_json)
         check_count(
             f"{field}.chat.template_args_json", len(arguments), MAX_TEMPLATE_ARGUMENT_CHARS, "characters"
@@ -57,6 +60,11 @@ def check_chats(prompts: Iterable[inference_pb2.Prompt], field: str) -> None:
             count(len(message.parts) + len(message.tool_calls))
             texts += [call.arguments_json for call in message.tool_calls]
     check_json_size(texts, field)
+    for chat in chats:
+        size = chat.ByteSize() - sum(len(part.image) for message in chat.messages for part in message.parts)
+        if size > MAX_CHAT_BYTES:
+            problem = f"{field} has a chat of {size} bytes, and the limit is {MAX_CHAT_BYTES}"
+            raise RequestError("CONTEXT_OVERFLOW", problem, field=field, limit=MAX_CHAT_BYTES)
 
 
 def check_fits(count: int, limit: int, model: inference_pb2.Model, field: str) -> None:

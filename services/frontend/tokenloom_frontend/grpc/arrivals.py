@@ -15,6 +15,8 @@ from tokenloom_frontend.core.limits import ARRIVAL_SECONDS
 # A small request has arrived when it is asked for. One that takes this many ticks is large or slow.
 _TICK_SECONDS = 0.025
 _PATIENCE_TICKS = 4
+# While a tenant holds up only itself. A long prompt from far away takes several round trips.
+_OWN_PATIENCE_TICKS = 40
 # Beyond this many, calls are refused without waiting for a place.
 _MOST_WAITING = 256
 
@@ -33,8 +35,10 @@ class _Arrival:
 class Arrivals:
     """While calls wait, slow ones give up half of the places, so that a small request always gets through."""
 
-    def __init__(self, places: int) -> None:
+    def __init__(self, places: int, patient: bool = True) -> None:
+        """`patient` is false where the calls of one tenant are those of strangers to each other."""
         self._places = places
+        self._own_patience = _OWN_PATIENCE_TICKS if patient else _PATIENCE_TICKS
         # Each oldest first.
         self._reading: list[_Arrival] = []
         self._waiting: list[_Arrival] = []
@@ -75,7 +79,8 @@ class Arrivals:
         for arrival in self._reading:
             arrival.ticks += 1
         if self._waiting:
-            self._evict([each for each in self._reading if each.ticks >= _PATIENCE_TICKS], self._places // 2)
+            patience = self._own_patience if len(self._counts()) == 1 else _PATIENCE_TICKS
+            self._evict([each for each in self._reading if each.ticks >= patience], self._places // 2)
         self._fill()
 
     def _evict(self, arrivals: list[_Arrival], keep: int) -> None:

@@ -28,6 +28,7 @@ from tokenloom_frontend.core.inference import InferenceCalls
 from tokenloom_frontend.core.sessions import SessionCalls
 from tokenloom_frontend.grpc.arrivals import Arrivals
 from tokenloom_frontend.grpc.decoding import decode
+from tokenloom_frontend.grpc.session_reads import SessionReads
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
 # Each service, and the class that has a method for each of its RPCs.
@@ -50,13 +51,15 @@ SERVER_OPTIONS = [
 ]
 
 
-def add_services(server: grpc.aio.Server, catalog: Catalog, gate: Gate) -> None:
+def add_services(server: grpc.aio.Server, catalog: Catalog, gate: Gate, session_reads: SessionReads) -> None:
     arrivals = Arrivals(_ARRIVING_REQUESTS)
     for service, kind in SERVICES.items():
         calls, handlers = kind(catalog, gate), {}
         for method in service.methods:
             serve = getattr(calls, re.sub("(?<=.)(?=[A-Z])", "_", method.name).lower())
-            handlers[method.name] = _handler(method, serve, gate, arrivals, needs_admin=kind is AdminCalls)
+            handlers[method.name] = _handler(
+                method, serve, gate, arrivals, session_reads, needs_admin=kind is AdminCalls
+            )
         add_handlers(server, service.full_name, handlers)
 
 
@@ -105,9 +108,11 @@ async def read_only_bytes(context: RpcContext, arrivals: Arrivals, tenant: str) 
     raise RequestError("BAD_FIELD", f"the call brought no request, or one of over {MAX_MESSAGE_BYTES} bytes")
 
 
-async def read_next(context: RpcContext, kind: type[Message], caller: Caller, gate: Gate) -> Message | None:
-    """Of a stream. It is charged only while it is parsed."""
-    if not (box := await read_bytes(context)):
+async def _read_next(
+    context: RpcContext, kind: type[Message], caller: Caller, gate: Gate, reads: SessionReads
+) -> Message | None:
+    """Of a session. It is charged only while it is parsed."""
+    if not (box := await reads.read(caller.account.name, partial(read_bytes, context))):
         return None
     holding = caller.holding.sibling()
     try:
@@ -129,13 +134,14 @@ def _handler(
     serve: Callable[..., Awaitable[Any]],
     gate: Gate,
     arrivals: Arrivals,
+    session_reads: SessionReads,
     needs_admin: bool,
 ) -> Callable[[RpcContext], Awaitable[None]]:
     kind = GetMessageClass(method.input_type)
 
     async def handle(context: RpcContext) -> None:
         with gate.receive(headers_of(context), method.name, needs_admin) as caller:
-            request: object = partial(read_next, context, kind, caller, gate)
+            request: object = partial(_read_next, context, kind, caller, gate, session_reads)
             if not method.client_streaming:
                 box = await read_only_bytes(context, arrivals, caller.account.name)
                 request = await decode(kind, box, caller.holding, gate.workers)

@@ -20,12 +20,13 @@ from tokenloom_frontend.grpc.server import (
     RpcContext,
     add_handlers,
     headers_of,
-    read_next,
+    read_bytes,
     read_only_bytes,
     write,
 )
 
 SERVICE_NAMES = [service.full_name for service in SERVICES]
+_REFLECTION_PLACES = 4
 _REFLECTION_NAMES = [reflection.SERVICE_NAME, "grpc.reflection.v1.ServerReflection"]
 
 
@@ -37,7 +38,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         self._catalog = catalog
         self._gate = gate
         # Its own, since anyone may call: strangers must not take the places of tenants.
-        self._arrivals = Arrivals(2)
+        self._arrivals = Arrivals(2, patient=False)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         async def check(context: RpcContext) -> None:
@@ -77,13 +78,16 @@ def add_reflection(server: grpc.aio.Server, gate: Gate) -> None:
     descriptor_pool.Default().Add(described)
     servicer = reflection.aio.ReflectionServicer([*SERVICE_NAMES, health.SERVICE_NAME, *_REFLECTION_NAMES])
 
+    # Its own, since tools leave their streams open and silent.
+    arrivals = Arrivals(_REFLECTION_PLACES)
+
     async def reflect(context: RpcContext) -> None:
         with gate.receive(headers_of(context), "ServerReflectionInfo") as caller:
-            read = partial(read_next, context, reflection_pb2.ServerReflectionRequest, caller, gate)
+            read = partial(arrivals.read, caller.account.name, partial(read_bytes, context))
 
             async def requests() -> AsyncIterator[Any]:
-                while (request := await read()) is not None:
-                    yield request
+                while box := await read():
+                    yield parse_small(reflection_pb2.ServerReflectionRequest, box)
 
             with gate.admit(caller, "ServerReflectionInfo", kind="look"):
                 async for response in servicer.ServerReflectionInfo(requests(), context):
