@@ -204,3 +204,9 @@ def test_a_malformed_schema_raises_nothing_but_a_refusal(set_up, call):
         except RequestError as error:
             refused += error.reason == "BAD_CONSTRAINT"
     assert 50 < refused < 450
+
+
+def test_the_schemas_of_all_tools_share_one_time_limit(set_up, monkeypatch):
+    monkeypatch.setattr("tokenloom_frontend.text.grammars.turns.MAX_CONVERSION_SECONDS", -1)
+    message = tm.refusal("BAD_CONSTRAINT", set_up, "tagged", "added", {"tool_mode": "TOOL_MODE_REQUIRED"})
+    assert "together are too costly" in message

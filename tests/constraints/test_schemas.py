@@ -153,3 +153,18 @@ def test_what_cannot_be_enforced_is_refused_with_its_path(text, monkeypatch, inn
     schema = {"items": {"$ref": "#/$defs/row"}, "$defs": {"row": {"properties": {"a/b": inner}}}}
     message = tm.refusal("BAD_CONSTRAINT", tm.prepare, text, constraint={"json_schema": json.dumps(schema)})
     assert f"#/$defs/row/properties/a~1b/{keyword}" in message
+
+
+def test_unions_that_lead_to_the_same_values_do_not_multiply_them(text, constrain):
+    levels = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(4)}
+    schema = schemas.array({"$ref": "#/$defs/d0"}, uniqueItems=True)
+    start = constrain(json_schema=json.dumps(schema | {"$defs": levels | {"d4": {"const": "a"}}}))
+    assert tm.can_write(text, start, '["a"]') and not tm.can_write(text, start, '["a", "a"]')
+
+
+def test_comparing_long_lists_of_values_stops_at_the_time_limit(text, monkeypatch):
+    monkeypatch.setattr("tokenloom_frontend.text.schemas.enforceable.MAX_CONVERSION_SECONDS", 0.05)
+    lists = [{"enum": list(range(start, start + 20_000))} for start in (0, 20_000)]
+    schema = {"if": {"properties": {"a": lists[0]}}, "then": False, "properties": {"a": lists[1]}}
+    message = tm.refusal("BAD_CONSTRAINT", tm.prepare, text, constraint={"json_schema": json.dumps(schema)})
+    assert "#/if is too costly" in message

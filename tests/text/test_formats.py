@@ -278,3 +278,40 @@ def test_an_effort_is_put_in_the_templates_own_words(with_template, effort, expe
     text = with_template(CHAT_TEMPLATE + check + "|{{ enable_thinking }} {{ reasoning_effort }}")
     rendered = tm.encode_chat(text, template_args_json=json.dumps({"reasoning_effort": effort})).rendered
     assert rendered.rpartition("|")[2] == expected
+
+
+def test_arguments_that_the_template_never_names_cost_no_analysis(load):
+    first, second = (
+        tm.prepare(load("tagged"), CHAT | {"template_args_json": json.dumps({"request": each})})
+        for each in "ab"
+    )
+    assert first.output.syntax is second.output.syntax
+
+
+def test_the_probes_of_a_slow_template_share_one_time_limit(tmp_path, monkeypatch):
+    text, clock = tm.load(tm.write_byte_level(tmp_path, "{{ slow }}" + ct.template("tagged"))), []
+
+    def render(*_):
+        clock.append(0.9)
+        return "probequestion"
+
+    monkeypatch.setattr("tokenloom_frontend.text.chat.template.Template.render", render)
+    monkeypatch.setattr("time.thread_time", lambda: sum(clock))
+    tm.encode_chat(text, template_args_json='{"slow": 1}')
+    # Three probes, and the chat itself.
+    assert len(clock) == 4
+
+
+def test_reasoning_that_only_considers_calls_is_kept_where_one_call_may_come(load):
+    text, calls = load("tagged"), ct.written(ct.template("tagged"), BOTH)
+    choice = run(text, f"[THINK]{calls}or not", parallel_tool_calls=False)
+    assert not choice.tool_calls and choice.reasoning.endswith("or not")
+    assert ct.calls_of(run(text, f"[THINK]{calls}", parallel_tool_calls=False)) == BOTH[:1]
+
+
+def test_a_schema_too_costly_to_read_leaves_a_tagged_value_its_own_type(load):
+    wide = {"allOf": [{"type": "string"} for _ in range(200)]}
+    schema = {"properties": {"port": {"anyOf": [{"$ref": "#/$defs/wide"}] * 200}}, "$defs": {"wide": wide}}
+    calls = [("get", {"port": 8001})]
+    choice = run(load("tagged"), ct.written(ct.template("tagged"), calls), tools=ct.tools_of({"get": schema}))
+    assert ct.calls_of(choice) == calls

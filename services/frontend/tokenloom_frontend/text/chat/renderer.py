@@ -2,11 +2,14 @@
 
 import functools
 import json
+import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.chat import tool_fallback
 from tokenloom_frontend.text.chat.analysis import Analyser, Analysis
 from tokenloom_frontend.text.chat.effort import EFFORTS, effort_arguments
@@ -42,6 +45,7 @@ class ChatRenderer:
         templates = {
             n: Template(sources[n], lambda: tokenizer.structure) for n in {"default", "tool_use"} & {*sources}
         }
+        self._words = {word for each in templates.values() for word in re.findall(r"\w+", each.source)}
         self._plain = templates.get("default")
         self._for_tools = templates.get("tool_use", self._plain)
         self._analyser = Analyser(
@@ -76,7 +80,8 @@ class ChatRenderer:
                 raise bad_field(f"{field}.messages[{index}].role", problem)
         variables = self._with_effort(variables)
         guarded = self._tokenizer.structure
-        settings = _settings(variables, guarded)
+        # A variable that no template names changes nothing, and mustn't cost another analysis.
+        settings = _settings({name: variables[name] for name in self._words & variables.keys()}, guarded)
 
         template = (
             self._for_tools
@@ -124,7 +129,13 @@ class ChatRenderer:
             return None
 
     def _probes(self, template: Template | None, variables: dict[str, Any]) -> Probes:
-        return Probes(functools.partial(self._run, template), variables)
+        """All the probes together get the time of one rendering. Any after that count as refused."""
+        deadline = time.thread_time() + limits.MAX_TEMPLATE_SECONDS
+
+        def render(messages: list[Message], tools: list[Message], extra: dict[str, Any]) -> str:
+            return self._run(template, messages, tools, extra) if time.thread_time() < deadline else ""
+
+        return Probes(render, variables)
 
     def _analyse(self, template: Template | None, settings: str) -> Analysis:
         probes = self._probes(template, json.loads(settings))

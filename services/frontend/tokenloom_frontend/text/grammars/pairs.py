@@ -17,7 +17,14 @@ from tokenloom_frontend.text.grammars.lark import (
     regex_term,
 )
 from tokenloom_frontend.text.limits import MAX_CONVERSION_SECONDS
-from tokenloom_frontend.text.schemas.inspection import Inspector, Schema, listed, mapped, property_schema
+from tokenloom_frontend.text.schemas.inspection import (
+    Inspector,
+    Schema,
+    listed,
+    mapped,
+    property_schema,
+    time_budget,
+)
 from tokenloom_frontend.text.schemas.patterns import whole_string_regexes
 from tokenloom_frontend.text.schemas.string_formats import BUILT_IN
 
@@ -38,8 +45,8 @@ class PairGrammar:
     def __init__(self, lark: LarkBuilder, form: Pairs, schema: Schema, field: str) -> None:
         """`schema` is enforceable."""
         self._lark, self._form, self._schema, self._field = lark, form, schema, field
-        self._inspector = Inspector(schema)
         self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
+        self._inspector = Inspector(schema, time_budget(self._deadline))
         self._literals: dict[str, str] = {}
 
     def arguments(self) -> str:

@@ -1,6 +1,7 @@
 """The grammar of a whole answer: calls in the model's own format, a constraint, or a choice between them."""
 
 import contextlib
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,10 @@ from tokenloom_frontend.text.grammars.lark import (
     json_symbol,
     literal,
     packed,
+    refusal,
 )
 from tokenloom_frontend.text.grammars.pairs import PairGrammar
+from tokenloom_frontend.text.limits import MAX_CONVERSION_SECONDS
 from tokenloom_frontend.text.schemas.enforceable import restricts
 
 _ANY_OBJECT = {"type": "object", "additionalProperties": True}
@@ -44,6 +47,7 @@ class _TurnGrammar:
     ) -> None:
         self._chat, self._tools, self._syntax, self._parallel = chat, tools, syntax, parallel
         self._lark = LarkBuilder(syntax.atoms, "prompt.chat.tools")
+        self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
         # By tool: the schema to enforce, and the field that it came from.
         self._schemas: dict[str, tuple[Any, str]] = {}
         self._arguments: dict[tuple[str, object], str] = {}
@@ -99,6 +103,7 @@ class _TurnGrammar:
         """`others` says what becomes of the schemas of tools that aren't strict."""
         for index, tool in enumerate(self._chat.tools):
             if self._chat.tool_name in ("", tool.name):
+                self._check_time()
                 field = f"prompt.chat.tools[{index}].parameters_json"
                 self._schemas[tool.name] = _ANY_OBJECT, field
                 if tool.strict or others != "free":
@@ -107,6 +112,11 @@ class _TurnGrammar:
                             enforceable_schema(_as_arguments(self._tools[tool.name]), field),
                             field,
                         )
+
+    def _check_time(self) -> None:
+        """Each schema has a limit of its own, but there may be hundreds."""
+        if time.thread_time() > self._deadline:
+            raise refusal("prompt.chat.tools", "have schemas that together are too costly to enforce")
 
     def _calls(self, form: CallFormat, opening: str | None = None) -> str:
         """`opening` stands in for the format's own."""
@@ -144,6 +154,7 @@ class _TurnGrammar:
 
     def _arguments_of(self, name: str, form: CallFormat) -> str:
         if (name, form.pairs) not in self._arguments:
+            self._check_time()
             schema, field = self._schemas[name]
             body = (
                 PairGrammar(self._lark, form.pairs, schema, field).arguments()

@@ -151,11 +151,11 @@ class Assembler:
         return text
 
     def _settle_unclosed(self, ended_turn: bool) -> None:
-        if self._unclosed and (parser := self._unclosed.parser):
-            if ended_turn and not parser.feed("", last=True).strip() and parser.has_whole_calls:
+        if self._unclosed:
+            if ended_turn and (parser := self._unclosed.calls_at_end()):
                 self._parser = parser
-            else:
-                self._add_reasoning(self._unclosed.release())
+            elif held := self._unclosed.release():
+                self._add_reasoning(held)
 
     def _add_reasoning(self, text: str) -> None:
         self._reasoning.append(text)

@@ -10,7 +10,8 @@ from tokenloom_frontend.text.formats.syntax import CallSyntax
 from tokenloom_frontend.text.json_fields import parse_json
 from tokenloom_frontend.text.output.literals import LiteralReader, escaped, literal_as_json
 from tokenloom_frontend.text.output.reader import SPACES, MismatchError, Reader, Reading, Sink
-from tokenloom_frontend.text.schemas.inspection import TYPES, Inspector, type_of
+from tokenloom_frontend.text.schemas.inspection import TYPES, Inspector, step_budget, type_of
+from tokenloom_frontend.text.schemas.regex_terms import TooCostlyError
 
 # How a value of each type but string starts.
 _STARTS = {
@@ -22,6 +23,8 @@ _STARTS = {
     "null": r"(null|None)\Z",
 }
 _CHARS_TO_TELL = 6
+# The parser runs on the event loop, and nothing has checked the schema of a tool that isn't strict.
+_STEPS_FOR_A_TYPE = 20_000
 
 
 class PairReader:
@@ -32,7 +35,7 @@ class PairReader:
         self._literals = LiteralReader(reader, clean, call.pairs.quote)
 
     def read(self, schema: Any) -> Reading[None]:
-        reader, syntax, inspector = self._reader, self._syntax, Inspector(schema)
+        reader, syntax = self._reader, self._syntax
         self._sink("{")
         pattern, comma = syntax.first_key, ""
         while found := (yield from reader.accept(pattern)):
@@ -45,7 +48,7 @@ class PairReader:
                 is_string = found["type"] == dict(self._form.type_words)["string"]
                 yield from self._tagged(frozenset(["string"]) if is_string else TYPES - {"string"})
             else:
-                yield from self._tagged(inspector.types(schema, key) or TYPES)
+                yield from self._tagged(_types_of_key(schema, key))
             pattern, comma = syntax.next_key, ", "
         if not (yield from reader.ahead(syntax.ending)):
             reader.drop_unfinished(pattern)
@@ -85,6 +88,13 @@ class PairReader:
             if not any(map(reader.drop_unfinished, syntax.closings)):
                 sink(reader.take(1))
         raise MismatchError
+
+
+def _types_of_key(schema: Any, key: str) -> frozenset[str]:
+    try:
+        return Inspector(schema, step_budget(_STEPS_FOR_A_TYPE)).types(schema, key) or TYPES
+    except TooCostlyError:
+        return TYPES
 
 
 class _TaggedValue:

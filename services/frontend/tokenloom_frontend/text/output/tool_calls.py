@@ -196,17 +196,17 @@ class CallsInReasoning:
     """A model may forget to close its reasoning, and end it with calls. They are held until that is known."""
 
     def __init__(self, syntax: Syntax, tools: Mapping[str, Any], parallel: bool) -> None:
-        self._arguments = syntax, tools, parallel
+        self._syntax, self._tools, self._parallel = syntax, tools, parallel
         self._starts = [call.first for call in syntax.calls if not call.bare]
         self._first_chars = syntax.first_chars
         self._held: list[str] = []
-        self.parser: ToolCallParser | None = None
+        self._parser: ToolCallParser | None = None
 
     def feed(self, text: str) -> str:
         """Returns what is reasoning for certain."""
         settled = []
         while text:
-            if self.parser is None:
+            if self._parser is None:
                 found = self._first_chars.search(text)
                 start = found.start() if found else len(text)
                 settled.append(text[:start])
@@ -216,19 +216,28 @@ class CallsInReasoning:
                     settled.append(text[0])
                     text = text[1:]
                     continue
-                self.parser = ToolCallParser(*self._arguments)
+                # It reads on past a second call in any case, to see whether more reasoning follows.
+                self._parser = ToolCallParser(self._syntax, self._tools)
             # Up to where another call could start, since this one may turn out to be none.
             found = self._first_chars.search(text, 1)
             end = found.start() if found else len(text)
             self._held.append(text[:end])
-            if self.parser.feed(text[:end]).strip():
+            if self._parser.feed(text[:end]).strip():
                 settled.append(self.release())
             text = text[end:]
         return "".join(settled)
 
+    def calls_at_end(self) -> ToolCallParser | None:
+        """The parser that has read them, if the output ends with whole calls."""
+        parser = self._parser
+        if not parser or parser.feed("", last=True).strip() or not parser.has_whole_calls:
+            return None
+        parser.deltas = [delta for delta in parser.deltas if self._parallel or not delta.index]
+        return parser
+
     def release(self) -> str:
         """What is held was only reasoning."""
-        held, self._held, self.parser = "".join(self._held), [], None
+        held, self._held, self._parser = "".join(self._held), [], None
         return held
 
 

@@ -22,9 +22,9 @@ from tokenloom_frontend.text.schemas.inspection import (
     mapped,
     own_types,
     pointer,
+    time_budget,
 )
 from tokenloom_frontend.text.schemas.patterns import looks_around, whole_string_regexes
-from tokenloom_frontend.text.schemas.regex_terms import TooCostlyError
 
 # llguidance holds numbers as doubles.
 _EXACT = 2**53 - 1
@@ -85,11 +85,11 @@ def restricts(schema: Any) -> bool:
 
 class _Rewriter:
     def __init__(self, root: Any) -> None:
-        self._root, self._inspector = root, Inspector(root)
+        self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
+        self._root, self._inspector = root, Inspector(root, time_budget(self._deadline))
         # A reference can lead anywhere, so each target moves to $defs. What none leads to doesn't matter.
         self._names: dict[str, str] = {}
         self._targets: list[tuple[str, Any, str, list[Schema]]] = []
-        self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
 
     def run(self) -> Any:
         rewritten, definitions = self._schema(self._root, "#"), {}
@@ -98,10 +98,6 @@ class _Rewriter:
                 raise UnenforceableError(f"{path} comes after more references than there is time for")
             definitions[name] = _with(self._schema(target, path), more)
         return rewritten | {"$defs": definitions} if definitions else rewritten
-
-    def _check_time(self) -> None:
-        if time.thread_time() > self._deadline:
-            raise TooCostlyError
 
     def _schema(self, schema: Any, path: str) -> Any:
         if isinstance(schema, bool):
@@ -132,7 +128,7 @@ class _Rewriter:
             case "allOf" | "anyOf" | "prefixItems", list():
                 yield {keyword: self._each(value, path)}
             case "oneOf", list():
-                additions = exclusive_additions(value, own_types(schema), self._inspector, self._check_time)
+                additions = exclusive_additions(value, own_types(schema), self._inspector)
                 # pydantic wants its discriminator even where the other keys would tell the branches apart.
                 if isinstance(tag := mapped(schema, "discriminator").get("propertyName"), str):
                     additions = [[*more, {"required": [tag]}] for more in additions]
@@ -312,7 +308,7 @@ class _Rewriter:
             possible = [False, True] if is_flag else self._inspector.values(schema, key)
             if passing is None or possible is None:
                 raise ValueError(f"can test only keys whose values are listed, and {key!r} isn't one")
-            if others := [value for value in possible if value not in passing]:
+            if others := self._inspector.without(possible, passing):
                 failing.append({"type": "object", "required": [key], "properties": {key: {"enum": others}}})
         failing += self._failing(
             {k: v for k, v in condition.items() if k != "properties"} if tested else condition

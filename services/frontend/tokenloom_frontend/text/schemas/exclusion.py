@@ -1,19 +1,17 @@
 """Makes the branches of a `oneOf` exclude each other, so that it can be enforced as an `anyOf`."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 from tokenloom_frontend.text.schemas.inspection import Inspector, Schema
 
 
 def exclusive_additions(
-    branches: list[Any], types: frozenset[str], inspector: Inspector, check_time: Callable[[], None]
+    branches: list[Any], types: frozenset[str], inspector: Inspector
 ) -> list[list[Schema]]:
     """For each branch, what its values must also fit so as to fit no other. Raises ValueError."""
     additions: list[list[Schema]] = [[] for _ in branches]
     for (at, branch), (other_at, other) in itertools.permutations(enumerate(branches), 2):
-        check_time()
         addition = _excluding(branch, other, types, inspector)
         if addition is None:
             raise ValueError(f"has branches {at} and {other_at}, which one value could both fit: use anyOf")
@@ -24,7 +22,7 @@ def exclusive_additions(
 
 def _excluding(branch: Any, other: Any, types: frozenset[str], inspector: Inspector) -> Schema | None:
     shared = types & inspector.types(branch) & inspector.types(other)
-    if not shared or _differ(inspector.values(branch), inspector.values(other)):
+    if not shared or _differ(branch, other, None, inspector):
         return {}
     if shared <= {"integer", "number"} and _apart(inspector.parts(branch), inspector.parts(other)):
         return {}
@@ -55,11 +53,12 @@ def _items_of(parts: list[Schema]) -> Schema:
 
 def _never_alike(schema: Any, other: Any, key: str | None, inspector: Inspector) -> bool:
     shared = inspector.types(schema, key) & inspector.types(other, key)
-    return not shared or _differ(inspector.values(schema, key), inspector.values(other, key))
+    return not shared or _differ(schema, other, key, inspector)
 
 
-def _differ(values: list[Any] | None, others: list[Any] | None) -> bool:
-    return values is not None and others is not None and not any(value in others for value in values)
+def _differ(schema: Any, other: Any, key: str | None, inspector: Inspector) -> bool:
+    values, others = inspector.values(schema, key), inspector.values(other, key)
+    return values is not None and others is not None and len(inspector.without(values, others)) == len(values)
 
 
 def _apart(parts: list[Schema], others: list[Schema]) -> bool:

@@ -1,10 +1,13 @@
 """Answers questions about a JSON Schema, however malformed. Where in doubt, an answer allows more."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urljoin
+
+from tokenloom_frontend.text.schemas.regex_terms import TooCostlyError
 
 TYPES = frozenset(["string", "number", "integer", "boolean", "null", "object", "array"])
 _TYPE_OF_CLASS = {
@@ -43,9 +46,35 @@ def pointer(path: str, *steps: object) -> str:
     return "/".join([path, *(str(step).replace("~", "~0").replace("/", "~1") for step in steps)])
 
 
+# Is told of each piece of work, in steps, and raises TooCostlyError when there has been too much.
+Budget = Callable[[int], None]
+
+
+def time_budget(deadline: float) -> Budget:
+    """The deadline is in the thread's CPU time."""
+
+    def spend(_: int) -> None:
+        if time.thread_time() > deadline:
+            raise TooCostlyError
+
+    return spend
+
+
+def step_budget(left: int) -> Budget:
+    """For an answer that mustn't depend on the machine's speed."""
+
+    def spend(steps: int) -> None:
+        nonlocal left
+        if (left := left - steps) < 0:
+            raise TooCostlyError
+
+    return spend
+
+
 class Inspector:
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    def __init__(self, root: Any, budget: Budget) -> None:
+        """References let a small schema stand for a vast one, so every question has a budget."""
+        self._root, self._spend = root, budget
         # By id, with the schema so that the id stays its own.
         self._types: dict[tuple[int, str | None], tuple[Any, frozenset[str]]] = {}
         self._values: dict[tuple[int, str | None], tuple[Any, list[Any] | None]] = {}
@@ -68,8 +97,10 @@ class Inspector:
         found: dict[int, Schema] = {}
         waiting = [schema]
         while waiting and len(found) < _MAX_DEPTH**2:
+            self._spend(1)
             if isinstance(part := waiting.pop(), dict) and id(part) not in found:
                 found[id(part)] = part
+                self._spend(sum(len(listed(part, word)) for word in ("allOf", "anyOf", "oneOf", "enum")))
                 waiting += reversed(listed(part, "allOf"))
                 with contextlib.suppress(LookupError):
                     waiting.append(self.resolve(part["$ref"])[0])
@@ -79,6 +110,7 @@ class Inspector:
 
     def types(self, schema: Any, key: str | None = None, depth: int = 0) -> frozenset[str]:
         """Those that a value may have, or with `key`, that its property may."""
+        self._spend(1)
         if (id(schema), key) not in self._types and depth < _MAX_DEPTH:
             self._types[id(schema), key] = schema, TYPES
             types = TYPES
@@ -94,6 +126,7 @@ class Inspector:
 
     def values(self, schema: Any, key: str | None = None, depth: int = 0) -> list[Any] | None:
         """A list with every allowed value, or with `key` its property's. None if they aren't listed."""
+        self._spend(1)
         if (id(schema), key) not in self._values and depth < _MAX_DEPTH:
             self._values[id(schema), key] = schema, None
             lists = []
@@ -105,15 +138,20 @@ class Inspector:
                     else _own_values(part)
                 )
                 for branches in _unions(part):
-                    each = [self.values(branch, key, depth + 1) for branch in branches]
-                    lists.append(
-                        None if None in each else [value for values in each for value in values or ()]
-                    )
+                    lists.append(self._values_of_any(branches, key, depth + 1))
             self._values[id(schema), key] = (
                 schema,
                 min((each for each in lists if each is not None), key=len, default=None),
             )
         return self._values.get((id(schema), key), (None, None))[1]
+
+    def without(self, values: list[Any], others: list[Any]) -> list[Any]:
+        kept = []
+        for value in values:
+            self._spend(len(others))
+            if value not in others:
+                kept.append(value)
+        return kept
 
     def required(self, schema: Any) -> list[str]:
         return [
@@ -127,6 +165,15 @@ class Inspector:
         own = [key for part in parts for key in mapped(part, "properties")]
         return own + [key for branch in first_branches for key in self.keys(branch, depth + 1)]
 
+    def _values_of_any(self, branches: list[Any], key: str | None, depth: int) -> list[Any] | None:
+        # Branches may lead to the same value, which would otherwise multiply at each level.
+        by_id: dict[int, Any] = {}
+        for branch in branches:
+            if (values := self.values(branch, key, depth)) is None:
+                return None
+            by_id |= {id(value): value for value in values}
+        return list(by_id.values())
+
     def _absolute(self, name: str) -> str:
         base = self._root.get("$id") or self._root.get("id") if isinstance(self._root, dict) else ""
         try:
@@ -138,6 +185,7 @@ class Inspector:
     def _by_id(self) -> dict[str, tuple[Any, str]]:
         found: dict[str, tuple[Any, str]] = {}
         for schema, path in _objects(self._root, "#"):
+            self._spend(1)
             if isinstance(name := schema.get("$id", schema.get("id")), str):
                 found.setdefault(name if name.startswith("#") else self._absolute(name), (schema, path))
             if isinstance(name := schema.get("$anchor"), str):
