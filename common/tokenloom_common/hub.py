@@ -167,7 +167,7 @@ class _ToOurLog(logging.Handler):
 class _ProgressLines(tqdm):
     def __init__(self, **options: Any) -> None:
         pace = {"mininterval": PROGRESS_SECONDS, "delay": PROGRESS_SECONDS}
-        super().__init__(**options | pace | {"disable": False, "file": io.StringIO()})
+        super().__init__(**options | pace | {"disable": False, "file": io.StringIO()})  # type: ignore[no-untyped-call]
 
     def display(self, *_: object, **__: object) -> None:
         percent = int(100 * self.n / self.total) if self.total else None

@@ -27,7 +27,7 @@ class CacheManager:
         self.layout = layout
         self.total = pages
         self.pool = BlockPool(pages * layout.groups)
-        self.states = recurrent and StatePool(recurrent)
+        self.states = StatePool(recurrent) if recurrent else None
         assert not (recurrent and any(isinstance(spec, WindowSpec) for spec in layout.specs))
         # A block of zeros that stands in for those given back. Kernels may read it, with a weight of zero.
         self.null_block = self.pool.total

@@ -29,7 +29,7 @@ class RankGroup:
         self._leaving = False
         try:
             # `env://` or a path. torch would misread a file's URL with a space or a # in it.
-            store = None if rendezvous == "env://" else distributed.FileStore(rendezvous, ranks)
+            store = None if rendezvous == "env://" else distributed.FileStore(rendezvous, ranks)  # type: ignore[attr-defined]
             if store:
                 store.set_timeout(JOIN_TIME)
             distributed.init_process_group("gloo", None, JOIN_TIME, ranks, rank, store)

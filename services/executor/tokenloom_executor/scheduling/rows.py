@@ -44,7 +44,8 @@ class VirtualClock:
 
 def decode_order(jobs: Iterable[AnyJob], clock: VirtualClock) -> Iterator[AnyJob]:
     """A tenant's flows take turns, and so do a flow's jobs. Each job that is taken is charged a row."""
-    by_flow, by_tenant = defaultdict(list), defaultdict(list)
+    by_flow: dict[Flow, list[AnyJob]] = defaultdict(list)
+    by_tenant: dict[str, list[tuple[int, AnyJob]]] = defaultdict(list)
     for job in sorted(jobs, key=attrgetter("last_step")):
         by_flow[job.flow].append(job)
     for flow, own in by_flow.items():

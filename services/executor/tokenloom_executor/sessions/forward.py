@@ -42,7 +42,7 @@ def forward(command: Command) -> None:
         tables = block_tables(pages := claim_pages(command, handles, rows.first_slot, request.last_page_len))
     elif count > cache.total - cache.pinned:
         raise session.pages.pool.shortage(count, f"sessions and snapshots leave {cache.total - cache.pinned}")
-    states = cache.states and PassStates(cache.states, command, rows, pages)
+    states = PassStates(cache.states, command, rows, pages) if cache.states else None
     _PassJob(command, rows, tables, adapter, states).start(admitted=tables is not None)
 
 

@@ -19,10 +19,10 @@ class TenantLimits(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
-    weight: float = Field(1.0, ge=0.001, le=1e6)
-    tokens_per_minute: int | None = Field(None, ge=1, lt=2**63)
-    max_requests: int | None = Field(None, ge=1)
-    session_pages: int | None = Field(None, ge=0, lt=2**32)
+    weight: float = Field(default=1.0, ge=0.001, le=1e6)
+    tokens_per_minute: int | None = Field(default=None, ge=1, lt=2**63)
+    max_requests: int | None = Field(default=None, ge=1)
+    session_pages: int | None = Field(default=None, ge=0, lt=2**32)
     max_priority: Literal["low", "normal", "high"] = "high"
     adapters: list[str] | None = None
 

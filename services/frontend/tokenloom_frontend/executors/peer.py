@@ -78,7 +78,7 @@ class Peer:
             raise from_status(error) or lost from error
 
     @property
-    def _stub(self) -> "executor_pb2_grpc.ExecutorServiceAsyncStub":
+    def _stub(self) -> executor_pb2_grpc.ExecutorServiceStub:
         return executor_pb2_grpc.ExecutorServiceStub(self.bulk.channel)
 
     @contextlib.contextmanager

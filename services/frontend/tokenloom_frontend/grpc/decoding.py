@@ -1,7 +1,7 @@
 """Parses a request within the byte budget. Two bytes on the wire can take a hundred once they are parsed."""
 
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
@@ -40,9 +40,10 @@ async def decode(kind: type[Request], box: list[bytes], holding: Holding, worker
         if size <= _SMALL_BYTES:
             holding.grow(size * _ID_BYTES)
             return _parse(kind, box[0])
+        descriptor = cast(Descriptor, kind.DESCRIPTOR)
         # Twice, since reading a string from a message copies it.
         holding.grow(2 * size)
-        holding.grow(await workers.run(size, lambda: _WireCounter(box[0]).overhead(kind.DESCRIPTOR)))
+        holding.grow(await workers.run(size, lambda: _WireCounter(box[0]).overhead(descriptor)))
         return await workers.run(size, lambda: _parse(kind, box[0]))
     finally:
         box.clear()
@@ -64,7 +65,7 @@ def _parse(kind: type[Request], data: bytes) -> Request:
     try:
         request = kind.FromString(data)
     except DecodeError:
-        raise _damaged(kind.DESCRIPTOR) from None
+        raise _damaged(cast(Descriptor, kind.DESCRIPTOR)) from None
     # Parts of a request are nested in the link's messages. Deeply nested unknown fields could then pass
     # protobuf's depth limit, and end the link with everyone's work on it.
     request.DiscardUnknownFields()
