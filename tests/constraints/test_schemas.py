@@ -145,8 +145,9 @@ def test_a_pattern_that_looks_ahead_keeps_its_language(pattern, letters):
         ({"not": {"const": 1}}, "not"),
         ({"contains": {"const": 1}}, "contains"),
         ({"$ref": "#/nowhere"}, "$ref"),
+        ({"propertyNames": {"format": "regex"}}, "propertyNames"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_cannot_be_enforced_is_refused_with_its_path(text, monkeypatch, inner, keyword):
     monkeypatch.setattr("tokenloom_frontend.text.schemas.enforceable.MAX_CONVERSION_SECONDS", 0.2)
@@ -168,3 +169,23 @@ def test_comparing_long_lists_of_values_stops_at_the_time_limit(text, monkeypatc
     schema = {"if": {"properties": {"a": lists[0]}}, "then": False, "properties": {"a": lists[1]}}
     message = tm.refusal("BAD_CONSTRAINT", tm.prepare, text, constraint={"json_schema": json.dumps(schema)})
     assert "#/if is too costly" in message
+
+
+@pytest.mark.parametrize(
+    ("schema", "inside", "outside"),
+    [
+        ({"type": "string", "format": "json-pointer", "pattern": "a$"}, '"/a"', '"a"'),
+        ({"propertyNames": {"allOf": [{"enum": ["a", "b"]}, {"enum": ["b", "c"]}]}}, '{"b": 1}', '{"a": 1}'),
+    ],
+    ids=["a format and a pattern", "two lists of keys"],
+)
+def test_keywords_that_overlap_all_hold(text, constrain, schema, inside, outside):
+    start = constrain(json_schema=json.dumps(schema))
+    assert tm.can_write(text, start, inside) and not tm.can_write(text, start, outside)
+
+
+def test_a_keyword_of_draft_3_is_refused_only_in_that_draft(text, constrain):
+    schema = {"type": "integer", "divisibleBy": 2}
+    assert tm.can_write(text, constrain(json_schema=json.dumps(schema)), "3")
+    old = json.dumps(schema | {"$schema": "http://json-schema.org/draft-03/schema#"})
+    assert "#/divisibleBy" in tm.refusal("BAD_CONSTRAINT", tm.prepare, text, constraint={"json_schema": old})

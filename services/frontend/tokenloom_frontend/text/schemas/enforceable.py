@@ -66,6 +66,8 @@ _STRUCTURED = (
     "dependentRequired",
     "dependentSchemas",
 )
+# In later drafts these mean nothing.
+_ONLY_IN_DRAFT_3 = ("divisibleBy", "extends", "disallow")
 _APPLICATORS = {"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "contains"}
 
 
@@ -87,6 +89,7 @@ class _Rewriter:
     def __init__(self, root: Any) -> None:
         self._deadline = time.thread_time() + MAX_CONVERSION_SECONDS
         self._root, self._inspector = root, Inspector(root, time_budget(self._deadline))
+        self._is_draft_3 = isinstance(root, dict) and "draft-03" in str(root.get("$schema"))
         # A reference can lead anywhere, so each target moves to $defs. What none leads to doesn't matter.
         self._names: dict[str, str] = {}
         self._targets: list[tuple[str, Any, str, list[Schema]]] = []
@@ -108,6 +111,8 @@ class _Rewriter:
         also: list[Any] = []
         types = own_types(schema)
         for keyword, value in schema.items():
+            if self._is_draft_3 and keyword in _ONLY_IN_DRAFT_3:
+                raise UnenforceableError(f"{pointer(path, keyword)} can't be enforced: use a later draft")
             if keyword in _FOR_ANY_TYPE or _TYPE_OF_KEYWORD.get(keyword) in types:
                 try:
                     for part in self._keyword(keyword, value, schema, at := pointer(path, keyword)):
@@ -165,7 +170,7 @@ class _Rewriter:
             case "unevaluatedItems" | "unevaluatedProperties", _:
                 yield from self._unevaluated(keyword, value, schema, path)
             case "pattern" | "format", str():
-                yield from self._pattern(value) if keyword == "pattern" else _format(value, schema)
+                yield from self._pattern(value) if keyword == "pattern" else _format(value)
             case "uniqueItems", _:
                 yield from self._unique(schema) if value and schema.get("maxItems") not in (0, 1) else ()
             case "propertyNames", _:
@@ -259,6 +264,9 @@ class _Rewriter:
             yield {"maxProperties": 0}
         elif used & {"enum", "const"} and len(used) == 1:
             keys = [key for key in self._inspector.values(names) or () if isinstance(key, str)]
+            for part in parts:
+                if (own := self._inspector.values(part)) is not None:
+                    keys = self._inspector.without(keys, self._inspector.without(keys, own))
             yield {"properties": dict.fromkeys(keys, True), "additionalProperties": False}
         elif used <= {"pattern", "format", "minLength", "maxLength"}:
             patterns = [each for part in parts for each in _key_patterns(part)]
@@ -327,12 +335,12 @@ def _with(schema: Any, more: list[Schema]) -> Any:
     return {"allOf": [schema, *more]} if more else schema
 
 
-def _format(name: str, schema: Schema) -> Iterator[Schema]:
+def _format(name: str) -> Iterator[Schema]:
     if name in string_formats.BUILT_IN:
         yield {"format": name}
     if name in string_formats.TOO_LOOSE:
         yield {"pattern": f"^(?:{string_formats.BUILT_IN[name]})$"}
-    elif name in string_formats.OTHERS and "pattern" not in schema:
+    elif name in string_formats.OTHERS:
         yield {"pattern": f"^(?:{string_formats.OTHERS[name]})$"}
     elif name in string_formats.IRREGULAR:
         raise ValueError(f"is {name!r}, which can't be enforced")
@@ -344,7 +352,10 @@ def _key_patterns(schema: Schema) -> Iterator[str]:
         yield rf"^[\s\S]{{{least},{most}}}$"
     if "pattern" in schema:
         yield str(schema["pattern"])
-    elif regex := (string_formats.BUILT_IN | string_formats.OTHERS).get(str(schema.get("format"))):
+    if (name := str(schema.get("format"))) in string_formats.IRREGULAR:
+        raise ValueError(f"has the format {name!r}, which can't be enforced")
+    # As zod writes it, the pattern spells out the format.
+    if "pattern" not in schema and (regex := (string_formats.BUILT_IN | string_formats.OTHERS).get(name)):
         yield f"^(?:{regex})$"
 
 
