@@ -38,6 +38,18 @@ def test_an_adapter_on_every_projection_matches_peft(family, shelf_for, tmp_path
     assert gap(shelf.direct.logprobs(store=shelf.store, slot=0), expected) > TOLERANCE
 
 
+def test_keys_of_a_layer_that_shares_anothers_are_left_out(shelf_for, tmp_path):
+    shelf = shelf_for(write_family(tmp_path / "model", "gemma4_text"))
+    expected = expected_logprobs(load_adapted(shelf.model, folder := shelf.write("a")))
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    unread = {
+        k.replace("layers.0.", "layers.4."): v.clone() for k, v in tensors.items() if ".0.self_attn.k_" in k
+    }
+    save_file(unread | tensors, path)
+    assert len(load_file(path)) == len(tensors) + 2
+    assert gap(shelf.logprobs(shelf.lease("a")), expected) < EXACT
+
+
 @pytest.mark.parametrize(
     ("config", "ignoring"),
     [

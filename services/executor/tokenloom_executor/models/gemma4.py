@@ -86,7 +86,7 @@ class _Block(Layer):
 class Gemma4(Model):
     config_class = Gemma4Config
     gguf = GEMMA4_GGUF
-    unused_tensors = r"^(vision_tower|audio_tower|embed_vision|embed_audio)\."
+    unused_tensors: str = r"^(vision_tower|audio_tower|embed_vision|embed_audio)\."
     multimodal = needs_bfloat16 = True
 
     def __init__(self, scope: Scope, config: Gemma4Config) -> None:
@@ -113,6 +113,9 @@ class Gemma4(Model):
             attention = sources.get(n) or sharing(at / "self_attn", hidden, heads, sources[source])
             self.blocks.append(_Block(at, config, n, attention))
         self.norm = norm(scope / "norm", hidden)
+        # Adapters made with older releases of transformers have these in every layer.
+        if shared := "|".join(str(n) for n in range(layers) if n not in sources):
+            self.unused_tensors += rf"|^layers\.({shared})\.self_attn\.[kv]_proj\."
 
     def forward(self, residual: Tensor, step: StepContext) -> Tensor:
         inputs = self._inputs(residual, step) if self._inputs else ()

@@ -20,8 +20,9 @@ class Model(ABC):
     config_class: ClassVar[type[ModelConfig]]
     # How llama.cpp stores the family, if it does.
     gguf: ClassVar[GgufDialect | None] = None
-    # A pattern for tensors that checkpoints hold, and that have no part in a text's forward pass.
-    unused_tensors: ClassVar[str | None] = None
+    # A pattern for tensors that checkpoints hold, and that have no part in a text's forward pass. A
+    # constructor may add to it, for adapters.
+    unused_tensors: str | None = None
     # Set if some checkpoints keep the text model's settings under `text_config`.
     multimodal: ClassVar[bool] = False
     # Set if activations can overflow float16. CUDA then computes in bfloat16 whatever the weights' type.
