@@ -4,9 +4,12 @@ import contextlib
 import http.client
 import json
 import shlex
+import shutil
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -26,7 +29,7 @@ def tokenloom(model, *flags):
 def llama_server(command, model, slots, context):
     """llama.cpp's, or a fork's. The command's own flags come last, so that they win."""
     program, *own = command
-    port = free_port()
+    program, model, port = str(Path(shutil.which(program)).absolute()), model.absolute(), free_port()
     flags = {"-m": model, "--host": "127.0.0.1", "--port": port, "-t": usable_cores(), "-fa": "on"}
     flags |= {"-np": slots, "-c": slots * context, "--cache-ram": 0}
     command = [program, *(str(word) for pair in flags.items() for word in pair), *own]
@@ -53,7 +56,13 @@ def llama_server(command, model, slots, context):
             list(pool.map(lambda prompt: complete(prompt, tokens, cached), prompts))
             return time.perf_counter() - start
 
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    # ik_llama.cpp leaves a log in its working directory.
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process,
+    ):
         try:
             wait_until(is_ready, 120)
             yield run
