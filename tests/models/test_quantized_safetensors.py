@@ -9,6 +9,7 @@ import torch
 from gguf import GGMLQuantizationType
 from safetensors.torch import load_file, save_file
 from structlog.testing import capture_logs
+from transformers import AwqConfig, GPTQConfig
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.support.cpu_kernels import cpu
@@ -19,8 +20,10 @@ from tests.support.quantized_checkpoints import awq, compressed, fp8_blocks, gpt
 from tests.support.tiny_models import load_reference, write_model
 from tokenloom_common.failures import StartupError
 from tokenloom_executor.models.loading import ModelSource
+from tokenloom_executor.weights import packed_matrices
 from tokenloom_executor.weights.checkpoint import Part, TensorSpec
 from tokenloom_executor.weights.quantization import format_of, to_floats
+from tokenloom_executor.weights.quantization_config import packings_of
 from tokenloom_executor.weights.sharding import Shard
 
 PACKED, FLOAT8 = "pack-quantized", {"type": "float", "num_bits": 8}
@@ -96,13 +99,29 @@ def test_the_cpu_kernels_keep_the_released_tolerance(name, wide, tmp_path):
     assert gap(DirectModel(folder, cpu(1)).logprobs(), expected_logprobs(load_reference(twin))) < TOLERANCE
 
 
-def test_groups_in_the_order_of_activations_are_widened_with_a_line_in_the_log(wide, tmp_path):
+def test_groups_in_the_order_of_activations_are_widened_with_a_line_in_the_log(wide, tmp_path, monkeypatch):
+    # So that each matrix is widened in several pieces, as a large one is.
+    monkeypatch.setattr(packed_matrices, "_WIDENED_CHUNK_ELEMENTS", 30_000)
     folder, twin = write_quantized(wide, tmp_path, gptq(4, 64, desc_act=True))
     with capture_logs() as lines:
         logprobs = DirectModel(folder).logprobs()
     assert [line["held_as"] for line in lines if line["event"] == "widening weights"] == ["Q8_0"]
     rounded = rounded_to_q8_0(load_reference(twin), lambda name: "_proj" in name)
     assert gap(logprobs, expected_logprobs(rounded)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("config", "zeros_less"),
+    [
+        (AwqConfig(group_size=64), 0),
+        (AwqConfig(group_size=64, backend="torch_awq"), 0),
+        (GPTQConfig(4, group_size=64), 1),
+        (GPTQConfig(4, group_size=64, format="gptq_v2"), 0),
+    ],
+)
+def test_settings_are_read_as_transformers_saves_them(config, zeros_less):
+    (packing,) = packings_of({"quantization_config": json.loads(json.dumps(config.to_dict()))})
+    assert (packing.bits, packing.block, packing.zeros_less) == (4, (1, 64), zeros_less)
 
 
 def test_gpt_oss_experts_stay_in_mxfp4(tmp_path):
@@ -194,6 +213,8 @@ def test_a_cut_file_names_the_first_tensor_that_it_lacks(wide, tmp_path):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes'"),
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        ({"quant_method": "awq", "format": "gemv_fast"}, "format 'gemv_fast'"),
+        ({"quant_method": "awq", "backend": "llm-awq"}, "backend 'llm-awq'"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_executor.weights.checkpoint import Part, QuantizedMatrix, TensorSpec
-from tokenloom_executor.weights.quantization import quantize
+from tokenloom_executor.weights.quantization import join, quantize
 from tokenloom_executor.weights.quantization_config import Packing, Piece
 from tokenloom_executor.weights.stored import Stored
 from tokenloom_kernels.blocks import BLOCK_SIZE, SCHEMES, Plane, make_blocks
@@ -35,6 +35,8 @@ _FORMATS = {
 }
 # Weights converted at a time. Each takes a few bytes meanwhile.
 _CHUNK_ELEMENTS = 1 << 24
+# These take over a dozen: a float, and a scale and a zero point of their own.
+_WIDENED_CHUNK_ELEMENTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,10 @@ class PackedMatrix:
                 for rows, target in zip(torch.split(part.rows, step), torch.split(data, step), strict=True):
                     target.copy_(self._blocks(Part(rows, part.columns), groups[::size], format))
                 return QuantizedMatrix(data, format)
+        chunks = torch.split(part.rows, max(1, _WIDENED_CHUNK_ELEMENTS // len(groups)))
+        return join([self._widened(Part(rows, part.columns), groups) for rows in chunks])
+
+    def _widened(self, part: Part, groups: Tensor) -> Tensor | QuantizedMatrix:
         codes = self._codes(part)
         values = codes.view(torch.float8_e4m3fn).float() if self.packing.kind == "fp8" else codes.float()
         dense = values.sub_(self._zeros(part.rows, groups)).mul_(self._scales(part.rows, groups))

@@ -50,6 +50,7 @@ _MXFP4 = Packing(
 )
 _GroupSize = Annotated[int, Field(ge=-1, le=2**24)]
 _Block = Annotated[list[Count], Field(min_length=2, max_length=2)]
+_AwqLayout = Literal["gemm", "GEMM"]
 
 
 class _Fp8(Config):
@@ -65,8 +66,24 @@ class _Awq(Config):
     bits: Literal[4] = 4
     group_size: _GroupSize = 128
     zero_point: Literal[True] = True
-    version: Literal["gemm", "GEMM"] = "gemm"
-    backend: Literal["autoawq", "auto"] = "auto"
+    # Writers name the layout under any of these keys.
+    version: _AwqLayout = "gemm"
+    format: _AwqLayout = "gemm"
+    checkpoint_format: _AwqLayout = "gemm"
+    # The kernels that the writer last ran. Those left out read other layouts.
+    backend: Literal[
+        "autoawq",
+        "auto",
+        "auto_trainable",
+        "gemm",
+        "gemm_triton",
+        "machete",
+        "marlin",
+        "exllama_v1",
+        "exllama_v2",
+        "torch_awq",
+        "torch_fused_awq",
+    ] = "auto"
 
     def packings(self) -> list[Packing]:
         # The even outputs fill a word's lower half.
