@@ -9,10 +9,11 @@ from ..recurrence import Convolution
 from .emit import Value, Variable, cases, loop, when
 from .native import Floats, Ints, Longs, Matrix, emitted, operation, present, read, row_of
 from .tape import Recorder
+from .unit import LANES
 from .vectors import chunks, exp, fma, smaller, splat
 
 # A task's weights and state then stay in the nearest cache from row to row.
-TASK_CHANNELS = 768
+MOST_TASK_CHANNELS = 768
 
 
 class Convolving(NamedTuple):
@@ -28,6 +29,7 @@ class Convolving(NamedTuple):
     taps: int
     channels: int
     rows: int
+    task_channels: int
 
 
 def sigmoid(x: Value) -> Value:
@@ -64,8 +66,8 @@ def _convolve_row(job: Convolving, row: Value, source: Value, first: Value, widt
 @operation
 def _convolve(args: Longs, task: int, thread: int) -> None:
     job = read(Convolving, args)
-    first = task * TASK_CHANNELS
-    width = min(TASK_CHANNELS, job.channels - first)
+    first = task * job.task_channels
+    width = min(job.task_channels, job.channels - first)
     for number in range(job.rows):
         start = job.pass_starts[number]
         for row in range(start, job.pass_starts[number + 1]):
@@ -78,7 +80,9 @@ def convolve(recorder: Recorder, x: Tensor, convolution: Convolution, states: Te
     rows, channels = len(x), convolution.channels
     result = recorder.empty(rows, channels)
     lists = batch.pass_starts, batch.state_sources, batch.state_targets
-    shape = convolution.gated, convolution.taps, channels, rows
+    vectors = -(-channels // LANES)
+    task_channels = min(MOST_TASK_CHANNELS, -(-vectors // recorder.row_tasks(vectors, rows * LANES)) * LANES)
+    shape = convolution.gated, convolution.taps, channels, rows, task_channels
     job = Convolving(result, x, convolution.weight, convolution.bias, states, *lists, *shape)
-    recorder.run(_convolve, -(-channels // TASK_CHANNELS), job)
+    recorder.run(_convolve, -(-channels // task_channels), job)
     return result
