@@ -123,3 +123,39 @@ def test_a_flood_of_short_choices_cannot_keep_every_state_from_another_tenant():
     other = rig.generate(text(1, 300), 2, tenant={"name": "other"})
     rig.turn(16)
     assert rig.tokens[other] == expected_output(text(1, 300), 2)
+
+
+@pytest.mark.parametrize("states", [8, 16])
+def test_a_system_prompt_is_found_while_more_requests_run_than_there_are_states(states):
+    rig = hybrid(states)
+    for other in range(100, 100 + states):
+        rig.generate(text(other, 5), other // 2)
+    sequences = [rig.generate(text(0, 100) + text(question, 40), 35) for question in range(1, 25)]
+    rig.settle()
+    assert [rig.cached[sequence] for sequence in sequences[-12:]] == [96] * 12
+
+
+def test_a_system_prompts_checkpoint_outlives_those_of_other_prompts():
+    rig = hybrid(states=8)
+    for question in (1, 2):
+        cached(rig, text(0, 100) + text(question, 40))
+    for other in range(10, 14):
+        cached(rig, text(other, 50))
+    assert cached(rig, text(0, 100) + text(3, 40)) == 96
+
+
+def test_a_long_prompt_ends_although_every_larger_step_runs_out_of_memory(monkeypatch):
+    monkeypatch.setattr("tokenloom_executor.engine.RETRY_PAUSES", (0, 0, 0))
+    rig = hybrid(rows=8)
+    submit = rig.runner.submit
+
+    def submit_few_rows(plan):
+        submit(plan)
+        if len(plan.tokens) > 4:
+            raise MemoryError
+
+    monkeypatch.setattr(rig.runner, "submit", submit_few_rows)
+    sequence = rig.generate(text(0, 200), 3)
+    rig.turn(300)
+    assert rig.tokens[sequence] == expected_output(text(0, 200), 3)
+    rig.assert_at_rest()

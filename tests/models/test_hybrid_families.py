@@ -89,6 +89,7 @@ def test_the_makers_spelling_of_a_config_gives_the_same_model(family, drop, chan
     [
         (QWEN, {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new' isn't supported, only 'silu'"),
         (QWEN, {"attn_output_gate": False}, "attn_output_gate False isn't supported"),
+        (QWEN, {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid' isn't supported"),
         (QWEN, {"layer_types": ["linear_attention"] * 3}, "no full_attention layer"),
         (QWEN, {"layer_types": ["full_attention"]}, "layer_types must be a list of 3"),
         (QWEN, {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, which doesn't divide 8"),

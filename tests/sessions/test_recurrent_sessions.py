@@ -63,7 +63,7 @@ def test_a_snapshot_is_usable_after_its_states_were_evicted():
     session.sample(TOKENS[:40])
     session.call(export_snapshot={"name": "s", "resources": pages(0, 1, 2)})
     session.close()
-    rig.cache.clear()
+    rig.cache.states.forget_all()
     other = rig.open()
     other.call(import_snapshot={"name": "s", "first_handle": 0})
     assert other.sample(TOKENS[40:45], 45) == toy_generate(TOKENS[:45], 1)[0]
@@ -77,7 +77,7 @@ def test_an_embedding_is_replayed_as_it_was_after_its_handle_has_changed():
         forward=forward([0, 0], sample=None) | {"inputs": [{"tokens": {"ids": [4]}}, {"embedding": 0}]}
     )
     session.call(write_embeddings={"handles": [0], "vectors": [{"values": [9]}]})
-    rig.cache.clear()
+    rig.cache.states.forget_all()
     assert session.sample([6], 3) == toy_generate([4, 5, 6], 1)[0]
 
 
@@ -145,3 +145,12 @@ def test_random_appends_forks_and_roll_backs_give_a_cold_runs_tokens(seed, monke
     session.close()
     rig.settle()
     rig.assert_at_rest()
+
+
+def test_a_lost_step_keeps_the_states_of_the_steps_before_it(monkeypatch):
+    monkeypatch.setattr("tokenloom_executor.engine.RETRY_PAUSES", (0,))
+    rig, session = opened()
+    session.sample(TOKENS[:100])
+    rig.runner.faults["collect"].append(MemoryError())
+    assert rows_for(rig, session, [7], 101) == 1
+    assert not rig.runner.faults["collect"]

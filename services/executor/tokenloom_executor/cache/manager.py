@@ -56,7 +56,7 @@ class CacheManager:
         """Empties the prefix cache. Running sequences keep their blocks."""
         self.pool.forget_all()
         if self.states:
-            self.states.forget_all()
+            self.states.forget_prefixes()
 
 
 class BlockTables:

@@ -8,6 +8,7 @@ page that ends where it does, and is evicted like a page.
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from tokenloom_executor.cache.keys import PrefixKeys
@@ -49,6 +50,28 @@ class StatePool(BlockPool):
         self._state_pages = spec.state_pages
         # Zeros that are never written: the state of an empty sequence.
         self.empty_state = spec.states
+        # The checkpoints that prompts last met at, oldest first. Every request leaves several that nobody
+        # will use, and in a small pool those would push out a system prompt's.
+        self._favoured: dict[int, None] = {}
+
+    def favour(self, checkpoint: int) -> None:
+        """It is evicted after all others, until an eighth of the pool has been favoured since."""
+        self._favoured.pop(checkpoint, None)
+        self._favoured[checkpoint] = None
+        if len(self._favoured) > max(1, self.total // 8):
+            del self._favoured[next(iter(self._favoured))]
+
+    def take(self) -> int:
+        if not self._free:
+            # Those that it passes move to the back, so that no later call has to pass them again.
+            for state in list(takewhile(self._favoured.__contains__, self._cached)):
+                self._cached.move_to_end(state)
+        self._favoured.pop(state := super().take(), None)
+        return state
+
+    def forget_prefixes(self) -> None:
+        """Sessions' states stay, since a pass withdraws those that its lost steps were to write."""
+        self.forget([state for key, state in self._block_by_key.items() if isinstance(key, bytes)])
 
     @property
     def spare(self) -> int:
@@ -58,7 +81,7 @@ class StatePool(BlockPool):
     def admits(self, checkpoint: int | None) -> bool:
         """Running jobs leave some states alone, or there would be none for checkpoints."""
         needed = 1 + (checkpoint is not None and not self.holders(checkpoint))
-        return self.available - needed >= max(_SESSION_STATES, self.total // 8)
+        return self.available - needed >= _SESSION_STATES + self.total // 8
 
     def is_spaced(self, length: int) -> bool:
         """Four checkpoints for each doubling of the length, in no more memory than the pages between them."""
@@ -93,6 +116,7 @@ class SequenceStates:
         self._junction = 0
         # The key and state of the checkpoint at the end of its answer so far.
         self._latest: tuple[bytes, int] | None = None
+        self._lost_a_step = False
 
     def last_checkpoint(self, tokens: "array[int]", pages: int) -> tuple[int, int | None]:
         """The most pages, up to `pages`, that have a checkpoint at their end, and that checkpoint."""
@@ -106,6 +130,7 @@ class SequenceStates:
         self._prompt_length, self._prompt_key = prompt_length, self._keys.end(tokens, prompt_length)
         if checkpoint is not None:
             self.pool.share(checkpoint)
+            self.pool.favour(checkpoint)
             self._held[length] = checkpoint
         self._working, self._working_length, self._committed = self.pool.take(), 0, length
 
@@ -124,6 +149,8 @@ class SequenceStates:
         for length in self._checkpoints(start, sure, known):
             if pool.spare:
                 targets[length] = pool.take()
+        if self._lost_a_step and sure > start and sure not in targets and pool.spare:
+            targets[sure] = pool.take()
         held |= targets
         if sure > start and sure not in targets:
             targets[sure], self._working_length = self._working, sure
@@ -132,6 +159,15 @@ class SequenceStates:
     def drop_after(self, length: int) -> None:
         """The drafts past this length were rejected."""
         self._release([each for each in self._held if each > length])
+
+    def rewind(self) -> bool:
+        """Its steps in flight were lost. False if they were updating its only state in place.
+
+        From now on it keeps each pass's source if it can. Starting again at every loss, it might never end.
+        """
+        self.drop_after(self._committed)
+        self._working_length, self._lost_a_step = 0, True
+        return self.has(self._committed)
 
     def commit(self, tokens: "array[int]", end: int) -> None:
         """The steps that ran the first `end` tokens have retired."""
@@ -164,7 +200,7 @@ class SequenceStates:
                 or self.pool.is_spaced(length)
             ):
                 lengths.append(length)
-        return lengths
+        return sorted(lengths, key=lambda length: length != self._junction)
 
     def _publish(self, tokens: "array[int]", length: int, state: int) -> None:
         pool = self.pool
@@ -173,6 +209,8 @@ class SequenceStates:
         if length % PAGE_SIZE:
             return
         pool.publish(key := self._keys.page(tokens, length // PAGE_SIZE - 1), state)
+        if length == self._junction <= self._prompt_length:
+            pool.favour(state)
         if length > self._prompt_length:
             # An answer keeps only its newest, for the next turn or to resume from after preemption.
             if self._latest and pool.find(self._latest[0]) == self._latest[1]:

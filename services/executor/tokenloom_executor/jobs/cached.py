@@ -130,8 +130,7 @@ class CachedJob(Job[Progress]):
             self.take_outputs(output, first, count)
 
     def rewind(self) -> None:
-        if self.cache.states:
-            # The lost step was updating its state in place.
+        if self.cache.states and not self.cache.states.rewind():
             self.request.scheduler.requeue(self)
         else:
             self._plan_from_computed()

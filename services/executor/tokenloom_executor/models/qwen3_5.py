@@ -27,6 +27,8 @@ class Qwen35Config(HybridConfig):
     # The convolutions use it too.
     hidden_act: Literal["silu", "swish"] = "silu"
     attn_output_gate: Literal[True] = True
+    # Gated DeltaNet's.
+    output_gate_type: Literal["silu", "swish"] = "silu"
     layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
     full_attention_interval: Count = 4
     linear_conv_kernel_dim: Taps = 4

@@ -11,8 +11,9 @@ from tokenloom_executor.running.buffers import Mirror
 
 # A draft model runs only a few sequences at a time.
 DRAFT_STATES = 64
-# By default: enough to serve a few requests, and no more than the pages and this many sequences have use for.
-_FEWEST_BY_DEFAULT = 8
+# By default: enough for a request's checkpoints and drafts beside a few others, or half of that if memory is
+# short, and no more than the pages and this many sequences have use for.
+_FEW = 16
 _SEQUENCES = 256
 _MOST_BY_DEFAULT = 1 << 16
 
@@ -56,9 +57,8 @@ def choose_state_count(
     if not (size := state_bytes(model)):
         return 0
     useful = (settings.kv_pages or budget // page_bytes) * page_bytes // max(size, page_bytes) + _SEQUENCES
-    count = settings.recurrent_states or max(
-        _FEWEST_BY_DEFAULT, min(budget // size, useful, _MOST_BY_DEFAULT)
-    )
+    fewest = max(_FEW // 2, min(_FEW, free // 3 // size))
+    count = settings.recurrent_states or max(fewest, min(budget // size, useful, _MOST_BY_DEFAULT))
     if count * size > free:
         raise StartupError(
             f"{count} recurrent states need {count * size >> 20} MiB, and {max(0, free) >> 20} MiB are free: "

@@ -33,7 +33,7 @@ class SavedState(NamedTuple):
 
 
 class PassStates:
-    """A state is published as soon as it is planned. If its step is lost, the engine empties the cache."""
+    """A state is published as soon as it is planned. It is withdrawn if its step is lost."""
 
     def __init__(self, pool: StatePool, command: Command, rows: PassRows, pages: list[Resource]) -> None:
         self._pool, self._rows, self._leases = pool, rows, command.session.shared.leases
@@ -48,8 +48,8 @@ class PassStates:
         # How many rows it had to replay when it started.
         self.behind = self._first - self._nearest(self._first).length
         self._recorded = False
-        # The states that each of its steps in flight touches.
-        self._holds: deque[list[int]] = deque()
+        # The states that each of its steps in flight writes, and any that it reads.
+        self._holds: deque[tuple[list[int], list[int]]] = deque()
         # The adapter of the rows that are being replayed.
         self._lease: tuple[common_pb2.Adapter, SharedLease] | None = None
 
@@ -77,7 +77,7 @@ class PassStates:
                 step.add_edit(WriteStates([state], each.vector[None]))
                 step.set_input(state, state)
         self._advance(step, source, source.length + len(inputs))
-        return lambda _: self._pool.release(self._holds.popleft())
+        return lambda _: self._release_oldest()
 
     def run(self, step: Step, source: SavedState, end: int) -> OnRetire:
         """Follows the pass of the command's own rows from `source` up to slot `end`."""
@@ -95,7 +95,7 @@ class PassStates:
         passed = list(self._passed_checkpoints()) if end == self._end else []
 
         def receive(output: StepOutput) -> None:
-            self._pool.release(self._holds.popleft())
+            self._release_oldest()
             for each, sample in awaiting:
                 each.token = sample.token
             for number, each in enumerate(vectors):
@@ -108,13 +108,18 @@ class PassStates:
 
     def rewind(self) -> None:
         while self._holds:
-            self._pool.release(self._holds.popleft())
+            self._pool.forget(self._holds[0][0])
+            self._release_oldest()
 
     def close(self) -> None:
         self.rewind()
         self._drop_lease()
         for page in self._scratch:
             page.clear()
+
+    def _release_oldest(self) -> None:
+        written, read = self._holds.popleft()
+        self._pool.release(written + read)
 
     def _check(self) -> None:
         if any(len(mask) > 1 for mask in self._rows.masks):
@@ -162,7 +167,7 @@ class PassStates:
                 targets[length] = pool.take()
         for length, state in targets.items():
             pool.publish(self._input(length - 1).serial, state)
-        self._holds.append([*targets.values(), *held])
+        self._holds.append(([*targets.values()], held))
         step.add_recurrence(Recurrence.of(source.state, start, targets))
 
     def _passed_checkpoints(self) -> Iterable[SlotInput]:
