@@ -110,6 +110,8 @@ class Launcher:
 def spanned(runs: Tensor, unit: int = 1) -> tuple[Tensor, int]:
     """For [rows, runs, columns]: rows that reach from the first run to the last, and the runs' spacing."""
     rows, count, columns = runs.shape
+    if runs.stride(2) != 1:
+        runs = runs.contiguous()
     spacing = runs.stride(1) if count > 1 else 0
     if spacing % unit:
         raise ValueError(f"heads must lie a multiple of {unit} elements apart, not {spacing}")

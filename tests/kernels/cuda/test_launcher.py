@@ -3,7 +3,7 @@ import torch
 
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
-from tokenloom_kernels.cuda.kernels import ACTIVATE
+from tokenloom_kernels.cuda.kernels import ADD
 from tokenloom_kernels.cuda.launcher import Launcher
 from tokenloom_kernels.interface import Activation, Heads, Norm
 from tokenloom_kernels.synthetic import make_batch, scattered_passes
@@ -35,16 +35,16 @@ def test_python_numbers_are_cast_to_the_parameters_type(check):
 def test_arguments_that_dont_fit_the_signature_are_refused_by_name(gpu, check):
     launch, x = Launcher(gpu, torch.bfloat16), check.random(1, 8)
     for error, message, arguments in [
-        (TypeError, "activate takes 5 arguments, not 4", (x, x, 1, 0)),
-        (TypeError, "x must be a torch.bfloat16 tensor", (x, x.half(), 1, 0, 0)),
-        (TypeError, "x must be a torch.bfloat16 tensor", (x, x.to("meta"), 1, 0, 0)),
-        (TypeError, "x must be a torch.bfloat16 tensor", (x, 5, 1, 0, 0)),
-        (TypeError, "vectors must be a Python int", (x, x, 1.0, 0, 0)),
-        (OverflowError, "out of bounds", (x, x, 2**31, 0, 0)),
-        (ValueError, "width of x must be a multiple of 8, not 5", (x, x[:, :5], 1, 0, 0)),
+        (TypeError, "add_rows takes 4 arguments, not 3", (x, x, 1)),
+        (TypeError, "update must be a torch.bfloat16 tensor", (x, x.half(), 1, 1.0)),
+        (TypeError, "update must be a torch.bfloat16 tensor", (x, x.to("meta"), 1, 1.0)),
+        (TypeError, "update must be a torch.bfloat16 tensor", (x, 5, 1, 1.0)),
+        (TypeError, "vectors must be a Python int", (x, x, 1.0, 1.0)),
+        (OverflowError, "out of bounds", (x, x, 2**31, 1.0)),
+        (ValueError, "width of update must be a multiple of 8, not 5", (x, x[:, :5], 1, 1.0)),
     ]:
         with pytest.raises(error, match=message):
-            launch(ACTIVATE, (1,), *arguments)
+            launch(ADD, (1,), *arguments)
 
 
 def test_float32_is_refused():
