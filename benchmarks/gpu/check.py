@@ -17,10 +17,11 @@ from benchmarks.gpu.report import render
 
 _SUITES, _KERNELS, _SERVING = (f"benchmarks.gpu.{module}" for module in ("suites", "kernels", "serving"))
 _ROOT = Path(__file__).parents[2]
+_CUDA_TESTS = _ROOT / "tests" / "kernels" / "cuda"
 
 
 def _tests(subject, seconds, *names):
-    files = tuple(_ROOT / "tests" / "kernels" / "cuda" / f"test_{name}.py" for name in names or [subject])
+    files = tuple(_CUDA_TESTS / f"test_{name}.py" for name in names or [subject])
     return Job(f"tests of {subject}", seconds, f"{_SUITES}:tests", files)
 
 
@@ -33,11 +34,13 @@ _KERNEL_TESTS = [
     _tests("sampling", 15, "sampler"),
     _tests("graphs", 25, "graphs", "self_check"),
 ]
-# Found by their text, since collecting the whole suite would take much of a job's time.
+# Found by their text, since collecting the whole suite would take much of a job's time. The CUDA
+# kernels' own tests get the mark from a fixture.
 _OTHER_TESTS = [
     file
     for file in sorted((_ROOT / "tests").rglob("test_*.py"))
-    if b"mark.gpu" in file.read_bytes() and not any(file in job.arguments for job in _KERNEL_TESTS)
+    if file.parent == _CUDA_TESTS or b"mark.gpu" in file.read_bytes()
+    if not any(file in job.arguments for job in _KERNEL_TESTS)
 ]
 JOBS = [
     Job("machine", 20, f"{_SUITES}:machine"),
