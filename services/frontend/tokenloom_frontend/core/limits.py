@@ -19,6 +19,8 @@ MAX_SCORED_ENTRIES = 1 << 22
 MAX_IDS = 1 << 22
 # Of a request: every entry of a list or a map is one, but for numbers.
 MAX_FIELDS = 1 << 20
+# Of a request to health or reflection, which needs no token.
+MAX_PROBE_BYTES = 16 << 10
 # Of all the chats in a request: messages, parts, tool calls and tools.
 MAX_CHAT_ENTRIES = 100_000
 # Of one chat. One emoji, or one spelled special token, makes each copy in rendering take four times as many.

@@ -51,7 +51,7 @@ async def decode(kind: type[Request], box: list[bytes], holding: Holding, worker
 
 def parse_small(kind: type[Request], box: list[bytes]) -> Request:
     """For a caller that has no part of the budget."""
-    text_limits.check_count("request", len(data := box.pop()), _SMALL_BYTES, "bytes")
+    text_limits.check_count("request", len(data := box.pop()), limits.MAX_PROBE_BYTES, "bytes")
     return _parse(kind, data)
 
 
