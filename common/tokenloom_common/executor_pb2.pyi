@@ -10,13 +10,15 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LinkRequest(_message.Message):
-    __slots__ = ("hello", "generations", "scorings", "embeddings", "new_sessions", "session_requests", "credit_ids", "credits", "abort_ids")
+    __slots__ = ("hello", "generations", "scorings", "embeddings", "new_sessions", "resumed_sessions", "session_requests", "unlogged_session_ids", "credit_ids", "credits", "abort_ids")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     NEW_SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_SESSIONS_FIELD_NUMBER: _ClassVar[int]
     SESSION_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    UNLOGGED_SESSION_IDS_FIELD_NUMBER: _ClassVar[int]
     CREDIT_IDS_FIELD_NUMBER: _ClassVar[int]
     CREDITS_FIELD_NUMBER: _ClassVar[int]
     ABORT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -25,11 +27,13 @@ class LinkRequest(_message.Message):
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
     embeddings: _containers.RepeatedCompositeFieldContainer[Embedding]
     new_sessions: _containers.RepeatedCompositeFieldContainer[NewSession]
+    resumed_sessions: _containers.RepeatedCompositeFieldContainer[ResumedSession]
     session_requests: _containers.RepeatedCompositeFieldContainer[SessionRequest]
+    unlogged_session_ids: _containers.RepeatedScalarFieldContainer[int]
     credit_ids: _containers.RepeatedScalarFieldContainer[int]
     credits: _containers.RepeatedScalarFieldContainer[int]
     abort_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., new_sessions: _Optional[_Iterable[_Union[NewSession, _Mapping]]] = ..., session_requests: _Optional[_Iterable[_Union[SessionRequest, _Mapping]]] = ..., credit_ids: _Optional[_Iterable[int]] = ..., credits: _Optional[_Iterable[int]] = ..., abort_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., new_sessions: _Optional[_Iterable[_Union[NewSession, _Mapping]]] = ..., resumed_sessions: _Optional[_Iterable[_Union[ResumedSession, _Mapping]]] = ..., session_requests: _Optional[_Iterable[_Union[SessionRequest, _Mapping]]] = ..., unlogged_session_ids: _Optional[_Iterable[int]] = ..., credit_ids: _Optional[_Iterable[int]] = ..., credits: _Optional[_Iterable[int]] = ..., abort_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "config_digest", "token_count", "missing_token_ids", "token_pieces", "special_token_ids")
@@ -164,14 +168,56 @@ class NewSession(_message.Message):
     def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
-    __slots__ = ("session_id", "request", "refusal")
+    __slots__ = ("session_id", "request", "refusal", "serial", "resent", "snapshot_id")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    RESENT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
     session_id: int
     request: _session_pb2.OpenRequest
     refusal: _common_pb2.Failure
-    def __init__(self, session_id: _Optional[int] = ..., request: _Optional[_Union[_session_pb2.OpenRequest, _Mapping]] = ..., refusal: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ...) -> None: ...
+    serial: int
+    resent: Resent
+    snapshot_id: bytes
+    def __init__(self, session_id: _Optional[int] = ..., request: _Optional[_Union[_session_pb2.OpenRequest, _Mapping]] = ..., refusal: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ..., serial: _Optional[int] = ..., resent: _Optional[_Union[Resent, _Mapping]] = ..., snapshot_id: _Optional[bytes] = ...) -> None: ...
+
+class Resent(_message.Message):
+    __slots__ = ("last_id",)
+    LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    last_id: int
+    def __init__(self, last_id: _Optional[int] = ...) -> None: ...
+
+class ResumedSession(_message.Message):
+    __slots__ = ("session_id", "last_id", "queues", "answered_ids", "failed_ids", "forgotten_id", "forgotten_failure_id")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    QUEUES_FIELD_NUMBER: _ClassVar[int]
+    ANSWERED_IDS_FIELD_NUMBER: _ClassVar[int]
+    FAILED_IDS_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_ID_FIELD_NUMBER: _ClassVar[int]
+    FORGOTTEN_FAILURE_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: int
+    last_id: int
+    queues: _containers.RepeatedCompositeFieldContainer[QueueState]
+    answered_ids: _containers.RepeatedScalarFieldContainer[int]
+    failed_ids: _containers.RepeatedScalarFieldContainer[int]
+    forgotten_id: int
+    forgotten_failure_id: int
+    def __init__(self, session_id: _Optional[int] = ..., last_id: _Optional[int] = ..., queues: _Optional[_Iterable[_Union[QueueState, _Mapping]]] = ..., answered_ids: _Optional[_Iterable[int]] = ..., failed_ids: _Optional[_Iterable[int]] = ..., forgotten_id: _Optional[int] = ..., forgotten_failure_id: _Optional[int] = ...) -> None: ...
+
+class QueueState(_message.Message):
+    __slots__ = ("queue", "drawn", "last_token", "halted_by")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    LAST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    HALTED_BY_FIELD_NUMBER: _ClassVar[int]
+    queue: int
+    drawn: int
+    last_token: int
+    halted_by: int
+    def __init__(self, queue: _Optional[int] = ..., drawn: _Optional[int] = ..., last_token: _Optional[int] = ..., halted_by: _Optional[int] = ...) -> None: ...
 
 class Sequence(_message.Message):
     __slots__ = ("id", "choice", "output", "credit")
@@ -252,12 +298,18 @@ class Answer(_message.Message):
     def __init__(self, id: _Optional[int] = ..., score: _Optional[_Union[_inference_pb2.ScoreResponse, _Mapping]] = ..., embed: _Optional[_Union[_inference_pb2.EmbedResponse, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Failure, _Mapping]] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
-    __slots__ = ("session_id", "response")
+    __slots__ = ("session_id", "response", "serial", "order", "snapshot_id")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     RESPONSE_FIELD_NUMBER: _ClassVar[int]
+    SERIAL_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
     session_id: int
     response: _session_pb2.OpenResponse
-    def __init__(self, session_id: _Optional[int] = ..., response: _Optional[_Union[_session_pb2.OpenResponse, _Mapping]] = ...) -> None: ...
+    serial: int
+    order: int
+    snapshot_id: bytes
+    def __init__(self, session_id: _Optional[int] = ..., response: _Optional[_Union[_session_pb2.OpenResponse, _Mapping]] = ..., serial: _Optional[int] = ..., order: _Optional[int] = ..., snapshot_id: _Optional[bytes] = ...) -> None: ...
 
 class SessionEnd(_message.Message):
     __slots__ = ("session_id", "failure")

@@ -67,6 +67,9 @@ class FrontendSettings(ServerSettings):
     )
     failover_seconds: float = _executors(30.0, "How long a request waits after losing its executor.", min=0)
     max_resubmissions: int = _executors(2, "How many lost executors one request may outlive.", min=0)
+    session_log_megabytes: float = _executors(
+        16.0, "A session can move to another executor while its log is within this size.", min=0, max=128
+    )
     max_requests: int = _operation(512, "The most calls and sessions in flight. More are refused.", min=1)
     slow_reader_seconds: float = _operation(60.0, "A stream that isn't read for this long ends.", min=0.1)
     auth_file: str | None = _access(None, "A TOML file of tenants' and operators' tokens. Default: open.")
@@ -117,5 +120,8 @@ class ExecutorSettings(ServerSettings):
     )
     session_share: float = _sessions(0.5, "The share of KV pages that sessions may hold.", min=0, max=0.9)
     session_idle_seconds: int = _sessions(300, "A session that is silent this long ends.", min=1, max=2**31)
+    session_park_seconds: float = _sessions(
+        5.0, "With a lower KV tier, a session that is silent this long gives its pages back.", min=0.01
+    )
     snapshot_seconds: int = _sessions(3600, "The longest that a snapshot may live.", min=1, max=2**31)
     step_timeout_seconds: float = _operation(120.0, "If a step takes longer, the executor exits.", min=1)

@@ -14,7 +14,7 @@ from tokenloom_common.settings import ServerSettings
 from tokenloom_common.tls import ServerCertificates
 
 # Raise this with any change to executor.proto that an older peer would misread.
-PROTOCOL_VERSION = 3
+PROTOCOL_VERSION = 4
 
 # The link joins several requests in one message, and a resumed request brings its output along.
 MAX_LINK_MESSAGE_BYTES = 8 * MAX_MESSAGE_BYTES

@@ -256,7 +256,7 @@ class _Stream:
         if isinstance(work, link.SessionRequest):
             failure = work.refusal if work.HasField("refusal") else None
             response = {"id": work.request.id, "failure": failure}
-            step.session_responses.add(session_id=work.session_id, response=response)
+            step.session_responses.add(session_id=work.session_id, response=response, serial=work.serial)
         elif isinstance(work, link.Scoring):
             rows = [[{"token_id": id, "top": [{"token_id": 40}]} for id in c.ids] for c in work.continuations]
             usage = {"prompt_tokens": len(work.prompt), "completion_tokens": sum(map(len, rows))}
