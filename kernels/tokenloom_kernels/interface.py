@@ -45,6 +45,7 @@ class Activation(Enum):
     SILU = "silu"
     GELU_TANH = "gelu_tanh"
     SIGMOID = "sigmoid"
+    GELU = "gelu"
 
 
 @dataclass(frozen=True)
@@ -251,6 +252,20 @@ class Kernels(ABC):
         `sinks` has a float32 score for each query head, which joins the softmax and has no value.
         Slots past a pass's last row may hold anything, NaN included. The result is finite for a padding
         row, and 0 for a row that sees nothing.
+        """
+
+    @abstractmethod
+    def rotate(self, x: Tensor, size: int, rotary: Tensor, positions: Tensor | None = None) -> None:
+        """Rotates every head of `size` in place, as `rotate_and_store` does. Row n is at n by default."""
+
+    @abstractmethod
+    def attend_both_ways(
+        self, qkv: Tensor, starts: Tensor, heads: Heads, rows: range | None = None
+    ) -> Tensor:
+        """Each row attends to all of its sequence, or to the rows less than `heads.window` away. No cache.
+
+        `starts` is int32: each sequence's first row, then the number of real rows, which may be repeated.
+        Later rows are padding, and give 0. With `rows`, the result has only those.
         """
 
     def pack_heads(self, matrices: Tensor) -> Weight:

@@ -22,6 +22,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.SIGMOID: torch.sigmoid,
+    Activation.GELU: functional.gelu,
 }
 
 
@@ -123,6 +124,28 @@ class ReferenceKernels(ReferenceExperts, ReferenceLatent, Kernels):
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, end - first, 1)], -1)
             weights = scores.softmax(-1)[..., : len(slots)].masked_fill(~visible, 0)
             result[first:end] = torch.einsum("hrs,shd->rhd", weights, values).flatten(1)
+        return result
+
+    def rotate(self, x: Tensor, size: int, rotary: Tensor, positions: Tensor | None = None) -> None:
+        angles = rotary[: len(x)] if positions is None else rotary[positions]
+        _rotate(torch.unflatten(x, 1, (-1, size))[..., : rotary.shape[1]], angles)
+
+    def attend_both_ways(
+        self, qkv: Tensor, starts: Tensor, heads: Heads, rows: range | None = None
+    ) -> Tensor:
+        rows = range(len(qkv)) if rows is None else rows
+        result = qkv.new_zeros(len(rows), heads.query_columns)
+        by_head = torch.unflatten(qkv.float(), 1, (-1, heads.size))
+        queries, *stored = torch.split(by_head, [heads.queries, heads.keys, heads.keys], 1)
+        keys, values = (each.repeat_interleave(heads.queries // heads.keys, 1) for each in stored)
+        for first, end in pairwise(starts.unique_consecutive().tolist()):
+            seen = torch.arange(first, end, device=self.device)
+            own = seen[(seen >= rows.start) & (seen < rows.stop)]
+            scores = torch.einsum("rhd,shd->hrs", queries[own], keys[seen]) * heads.scale
+            if heads.window is not None:
+                scores = scores.masked_fill((own[:, None] - seen).abs() >= heads.window, -math.inf)
+            attended = torch.einsum("hrs,shd->rhd", scores.softmax(-1), values[seen])
+            result[own - rows.start] = attended.flatten(1).to(self.dtype)
         return result
 
     def copy_rows(self, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from .blocks import SCHEMES
 from .comparison import Comparison
 from .interface import Heads, Kernels, WeightFormat
+from .self_check_bidirectional import check_bidirectional
 from .self_check_experts import check_experts
 from .self_check_latent import check_latents
 from .self_check_recurrence import check_recurrence
@@ -32,6 +33,7 @@ def check_kernels(
     check.copies(heads)
     check_latents(check)
     check_recurrence(check)
+    check_bidirectional(check, Heads(2, 1, 72, 0.125))
     passes, pages = scattered_passes([(300, 1), (70, 45), (0, 1), (30, 2)])
     passes[1] = replace(passes[1], masks={3: [4, 66, 4], 44: [0, 100, 15]})
     batch = make_batch(passes, kernels.device, padding=3)

@@ -12,12 +12,13 @@ from ..interface import Heads, Kernels, Weight, WeightFormat
 from ..layout import PAGE_SIZE
 from . import attention, embedding, experts, panels, rowwise, sampler
 from .adapters import add_adapters
+from .bidirectional import attend_both_ways
 from .convolution import convolve
 from .delta_rule import delta_rule
 from .latent import add_head_adapters, join_latents, multiply_heads, pack_heads
 from .linear import linear
 from .memory import Arena, reserve
-from .rotary import rotate_and_store
+from .rotary import rotate, rotate_and_store
 from .tape import Recorder
 from .threads import usable_cores
 
@@ -40,6 +41,7 @@ class CpuKernels(Recorder, Kernels):
     add_adapters, rotate_and_store = add_adapters, rotate_and_store
     route, clamped_swiglu, combine = experts.route, experts.clamped_swiglu, experts.combine
     convolve, delta_rule = convolve, delta_rule
+    rotate, attend_both_ways = rotate, attend_both_ways
 
     def __init__(self, threads: int | None = None, fast: bool = False) -> None:
         if threads is not None and threads < 1:

@@ -106,3 +106,31 @@ def rotate_and_store(
     shape = heads.queries, heads.keys, heads.values, heads.size, heads.query_stride, values_column
     fields = *places, rotary, positions, rotary_width, *head_norm_fields(head_norms), *shape, rows, tasks
     recorder.run(_rotate_and_store, tasks, Rotation._make(fields))
+
+
+class Turning(NamedTuple):
+    x: Matrix
+    positions: Ints
+    rotary: Matrix
+    rotary_width: int
+    heads: int
+    size: int
+    rows: int
+    tasks: int
+
+
+@operation
+def _rotate_rows(args: Longs, task: int, thread: int) -> None:
+    job = read(Turning, args)
+    first, end = share(job.rows, job.tasks, task)
+    for row in range(first, end):
+        angles = row_of(job.rotary, job.positions[row] if present(job.positions) else row)
+        for head in range(job.heads):
+            _rotate(row_of(job.x, row) + head * job.size, angles, job.rotary_width // 2)
+
+
+def rotate(recorder: Recorder, x: Tensor, size: int, rotary: Tensor, positions: Tensor | None = None) -> None:
+    rows, width = x.shape
+    tasks = recorder.row_tasks(rows, width)
+    job = Turning(x, positions, rotary, rotary.shape[1], width // size, size, rows, tasks)
+    recorder.run(_rotate_rows, tasks, job)

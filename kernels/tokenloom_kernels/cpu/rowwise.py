@@ -9,9 +9,16 @@ from ..interface import Activation, Norm
 from .emit import F32, I64, Value, Variable, call, cases, when
 from .native import Floats, Ints, Longs, Matrix, emitted, operation, present, read, row_of, share
 from .tape import SMALLEST_TASK, Recorder
-from .vectors import chunks, exp, fma, larger, reduce, smaller, splat
+from .vectors import chunks, exp, fma, larger, magnitude, reduce, smaller, splat
 
 ACTIVATIONS = list(Activation)
+# erfc(x / sqrt(2)) is this polynomial to the power of -16, within 3e-7: Abramowitz and Stegun, 7.1.28.
+ERFC_SERIES = [
+    term / math.sqrt(2) ** degree
+    for degree, term in enumerate(
+        [1, 0.0705230784, 0.0422820123, 0.0092705272, 1.520143e-4, 2.765672e-4, 4.30638e-5]
+    )
+]
 
 
 @emitted()
@@ -117,8 +124,20 @@ class Activating(NamedTuple):
     tasks: int
 
 
+def _gelu(x: Value) -> Value:
+    """By the normal distribution's tail, which is below 1e-8 from 6 on."""
+    distance, root = smaller(magnitude(x), 6.0), splat(ERFC_SERIES[-1])
+    for coefficient in reversed(ERFC_SERIES[:-1]):
+        root = fma(root, distance, coefficient)
+    for _ in range(4):
+        root = root * root
+    return larger(x, 0.0) - distance * 0.5 / root
+
+
 def _activated(x: Value, activation: Activation) -> Value:
-    """All three come from a sigmoid, since 1 + tanh(y) = 2 * sigmoid(2 * y)."""
+    if activation is Activation.GELU:
+        return _gelu(x)
+    # The rest come from a sigmoid, since 1 + tanh(y) = 2 * sigmoid(2 * y).
     gelu = activation is Activation.GELU_TANH
     inner = fma(x * x, 0.044715, 1.0) * x * math.sqrt(8 / math.pi) if gelu else x
     return (1.0 if activation is Activation.SIGMOID else x) / (1.0 + exp(smaller(0.0 - inner, 80.0)))

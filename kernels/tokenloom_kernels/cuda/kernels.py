@@ -20,6 +20,7 @@ from ..interface import (
 )
 from ..recurrence import Convolution, DeltaRule
 from . import attention, bricks, products, recurrence
+from .bidirectional import CudaBidirectional
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .latent import CudaLatent
@@ -43,7 +44,7 @@ _MAX_RANK = 256
 _RANK_SHARES = 8
 
 
-class CudaKernels(CudaExperts, CudaLatent, Kernels):
+class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
     name = "cuda"
 
     def __init__(self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None) -> None:
@@ -115,7 +116,11 @@ class CudaKernels(CudaExperts, CudaLatent, Kernels):
             raise ValueError(f"activate: the width must be a multiple of 8, not {run}")
         out = self._launch.empty(rows, runs * run)
         grid = (rows, -(-runs * run // (8 * ACTIVATE.threads)))
-        kind = activation is Activation.GELU_TANH, activation is Activation.SIGMOID
+        kind = (
+            activation is Activation.GELU_TANH,
+            activation is Activation.SIGMOID,
+            activation is Activation.GELU,
+        )
         self._launch(ACTIVATE, grid, out, *spanned(gates, 8), x, runs * run // 8, run // 8, *kind)
         return out
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.formats import each_of
 from tests.support.host_cuda.nvrtc import compile_for
 from tokenloom_kernels.blocks import SCHEMES
-from tokenloom_kernels.cuda import attention, experts, kernels, latent, products, recurrence
+from tokenloom_kernels.cuda import attention, bidirectional, experts, kernels, latent, products, recurrence
 from tokenloom_kernels.cuda.program import SOURCES, Program
 from tokenloom_kernels.interface import WeightFormat
 
@@ -26,6 +26,8 @@ PROGRAMS = [
     ),
     *map(recurrence.convolution_program, (3, 4)),
     recurrence.scan_program(128),
+    bidirectional.ROTATE_ROWS,
+    *map(bidirectional.program_for, (72, 256)),
     *kernels.ROTATE.values(),
     *(latent.MULTIPLY, latent.ADAPT, latent.JOIN),
     *(
@@ -69,7 +71,7 @@ def assert_compiled(programs, architecture, half):
         assert "warning" not in log, (program, log)
         # The smallest limit among supported GPUs.
         assert program.shared_bytes <= 99 * 1024
-        if program.name in ("attention", "linear"):
+        if program.name in ("attention", "attention_both_ways", "linear"):
             assert f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32" in ptx
             assert "ldmatrix.sync.aligned" in ptx
             assert "cp.async.cg.shared.global" in ptx

@@ -61,9 +61,10 @@ class Linear(Layer):
         bias = torch.cat([loader.vector(spec) for spec in self._biases]) if self._biases else None
         self._weight = loader.pack_joined(matrices, bias)
 
-    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+    def __call__(self, x: Tensor, step: StepContext | None = None) -> Tensor:
+        """With no `step`, it has no adapters."""
         y, column = self.kernels.linear(x, self._weight), 0
-        if (adapters := step.batch.adapters) is not None:
+        if step and (adapters := step.batch.adapters) is not None:
             for site in self.sites.values():
                 self.kernels.add_adapters(y[:, column : column + site.outputs], x, adapters, site.number)
                 column += site.outputs

@@ -9,10 +9,12 @@ from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.layers.linear import Linear, by_name
 from tokenloom_kernels.interface import Activation
 
-ActivationName = Literal["silu", "swish", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
+ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
 
 
 def activation_named(name: ActivationName) -> Activation:
+    if name == "gelu":
+        return Activation.GELU
     return Activation.GELU_TANH if name.startswith("gelu") else Activation.SILU
 
 
@@ -39,5 +41,5 @@ class Mlp(Layer):
         self._up = Linear(scope, by_name(up, [inner_size] * (1 + gated)), hidden_size, bias, transposed)
         self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, row_parallel=True)
 
-    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+    def __call__(self, x: Tensor, step: StepContext | None = None) -> Tensor:
         return self._down(self.kernels.activate(self._up(x, step), self._activation, self._gated), step)
