@@ -37,8 +37,8 @@ def tiles(format: WeightFormat) -> list[ProductTile]:
         if scheme:
             weight_bytes = depth * scheme.bits // 8 + max(1, depth // scheme.size) * len(scheme.head)
         macros = macros_of(format) | {"TILE_ROWS": rows, "TILE_COLUMNS": columns, "WARPS_DOWN": warps_down}
-        macros |= {"DEPTH": depth, "STAGES": stages}
         shared_bytes = stages * (rows * row_bytes + columns * weight_bytes)
+        macros |= {"DEPTH": depth, "STAGES": stages, "RESIDENT_BLOCKS": 2}
         return ProductTile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns)
 
     if scheme is None:

@@ -3,7 +3,7 @@
 
 #define DEVICE inline
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 inline void __syncthreads() { host_barrier(); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

@@ -1,7 +1,13 @@
 // Types and conversions for all kernels. The launcher defines THREADS, BF16 and the constants of layout.py.
 #include "hardware.cuh"
 
+// A kernel that defines RESIDENT_BLOCKS says how many of its blocks share a processor. Otherwise the assembler
+// guesses, with no knowledge of dynamic shared memory, and may spill registers to make room for more.
+#ifdef RESIDENT_BLOCKS
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
+#else
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+#endif
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #define INFINITE __uint_as_float(0x7f800000u)
