@@ -10,8 +10,9 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LinkRequest(_message.Message):
-    __slots__ = ("hello", "generations", "scorings", "embeddings", "new_sessions", "resumed_sessions", "session_requests", "unlogged_session_ids", "credit_ids", "credits", "abort_ids")
+    __slots__ = ("hello", "pixels", "generations", "scorings", "embeddings", "new_sessions", "resumed_sessions", "session_requests", "unlogged_session_ids", "credit_ids", "credits", "abort_ids")
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
     GENERATIONS_FIELD_NUMBER: _ClassVar[int]
     SCORINGS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +24,7 @@ class LinkRequest(_message.Message):
     CREDITS_FIELD_NUMBER: _ClassVar[int]
     ABORT_IDS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
+    pixels: _containers.RepeatedScalarFieldContainer[bytes]
     generations: _containers.RepeatedCompositeFieldContainer[Generation]
     scorings: _containers.RepeatedCompositeFieldContainer[Scoring]
     embeddings: _containers.RepeatedCompositeFieldContainer[Embedding]
@@ -33,7 +35,7 @@ class LinkRequest(_message.Message):
     credit_ids: _containers.RepeatedScalarFieldContainer[int]
     credits: _containers.RepeatedScalarFieldContainer[int]
     abort_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., new_sessions: _Optional[_Iterable[_Union[NewSession, _Mapping]]] = ..., resumed_sessions: _Optional[_Iterable[_Union[ResumedSession, _Mapping]]] = ..., session_requests: _Optional[_Iterable[_Union[SessionRequest, _Mapping]]] = ..., unlogged_session_ids: _Optional[_Iterable[int]] = ..., credit_ids: _Optional[_Iterable[int]] = ..., credits: _Optional[_Iterable[int]] = ..., abort_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., pixels: _Optional[_Iterable[bytes]] = ..., generations: _Optional[_Iterable[_Union[Generation, _Mapping]]] = ..., scorings: _Optional[_Iterable[_Union[Scoring, _Mapping]]] = ..., embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., new_sessions: _Optional[_Iterable[_Union[NewSession, _Mapping]]] = ..., resumed_sessions: _Optional[_Iterable[_Union[ResumedSession, _Mapping]]] = ..., session_requests: _Optional[_Iterable[_Union[SessionRequest, _Mapping]]] = ..., unlogged_session_ids: _Optional[_Iterable[int]] = ..., credit_ids: _Optional[_Iterable[int]] = ..., credits: _Optional[_Iterable[int]] = ..., abort_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol_version", "config_digest", "token_count", "missing_token_ids", "token_pieces", "special_token_ids")
@@ -52,7 +54,7 @@ class Hello(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., config_digest: _Optional[bytes] = ..., token_count: _Optional[int] = ..., missing_token_ids: _Optional[_Iterable[int]] = ..., token_pieces: _Optional[_Iterable[bytes]] = ..., special_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Generation(_message.Message):
-    __slots__ = ("request_id", "prompt", "sequences", "sampling", "max_tokens", "min_tokens", "ending_ids", "logprobs", "priority", "cache_scope", "adapter", "grammar", "reasoning", "traceparent", "tenant")
+    __slots__ = ("request_id", "prompt", "sequences", "sampling", "max_tokens", "min_tokens", "ending_ids", "logprobs", "priority", "cache_scope", "adapter", "grammar", "reasoning", "traceparent", "tenant", "crops")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +70,7 @@ class Generation(_message.Message):
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    CROPS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sequences: _containers.RepeatedCompositeFieldContainer[Sequence]
@@ -83,7 +86,22 @@ class Generation(_message.Message):
     reasoning: Reasoning
     traceparent: str
     tenant: Tenant
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ending_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+    crops: _containers.RepeatedCompositeFieldContainer[ImageCrop]
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., sequences: _Optional[_Iterable[_Union[Sequence, _Mapping]]] = ..., sampling: _Optional[_Union[_common_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., ending_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[int] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., grammar: _Optional[str] = ..., reasoning: _Optional[_Union[Reasoning, _Mapping]] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., crops: _Optional[_Iterable[_Union[ImageCrop, _Mapping]]] = ...) -> None: ...
+
+class ImageCrop(_message.Message):
+    __slots__ = ("slot", "tokens", "height", "width", "digest")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    slot: int
+    tokens: int
+    height: int
+    width: int
+    digest: bytes
+    def __init__(self, slot: _Optional[int] = ..., tokens: _Optional[int] = ..., height: _Optional[int] = ..., width: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Tenant(_message.Message):
     __slots__ = ("name", "weight", "session_pages")
@@ -110,7 +128,7 @@ class Reasoning(_message.Message):
     def __init__(self, start_ids: _Optional[_Iterable[int]] = ..., end_ids: _Optional[_Iterable[int]] = ..., open: bool = ..., marker_ids: _Optional[_Iterable[int]] = ..., max_tokens: _Optional[int] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("id", "request_id", "prompt", "continuations", "top_logprobs", "adapter", "priority", "cache_scope", "traceparent", "tenant")
+    __slots__ = ("id", "request_id", "prompt", "continuations", "top_logprobs", "adapter", "priority", "cache_scope", "traceparent", "tenant", "crops")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -121,6 +139,7 @@ class Scoring(_message.Message):
     CACHE_SCOPE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    CROPS_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -131,7 +150,8 @@ class Scoring(_message.Message):
     cache_scope: bytes
     traceparent: str
     tenant: Tenant
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+    crops: _containers.RepeatedCompositeFieldContainer[ImageCrop]
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., crops: _Optional[_Iterable[_Union[ImageCrop, _Mapping]]] = ...) -> None: ...
 
 class Embedding(_message.Message):
     __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant", "dimensions")
@@ -242,16 +262,18 @@ class LinkResponse(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., draining: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "model", "session_limits", "arithmetic")
+    __slots__ = ("protocol_version", "model", "session_limits", "arithmetic", "reads_images")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_LIMITS_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    READS_IMAGES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     model: _inference_pb2.Model
     session_limits: _session_pb2.SessionInfo
     arithmetic: str
-    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ...) -> None: ...
+    reads_images: bool
+    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ..., reads_images: bool = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("started_ids", "cached_tokens", "queue_seconds", "sequence_ids", "token_ids", "scores", "finished_ids", "finish_reasons", "failed_ids", "failures", "answers", "session_responses", "session_ends")

@@ -82,6 +82,11 @@ class FrontendSettings(ServerSettings):
         None, "A hub name or folder, tiktoken:NAME or tiktoken:FILE.json. Default: the model's own."
     )
     chat_template: str | None = _model(None, "A Jinja file to use in place of the model's template.")
+    image_size: int | None = _model(
+        None,
+        "Scale images to at most this many pixels a side, for fewer tokens. Default: the model's own.",
+        min=1,
+    )
     tool_format: Literal["auto", "hermes", "llama3", "mistral"] = _model(
         "auto", "How the model writes tool calls. auto tells from the chat template."
     )
@@ -93,6 +98,7 @@ class ExecutorSettings(ServerSettings):
     context_length: int | None = _model(None, "Serve a shorter context than the model's own.", min=2)
     quantize: Literal["none", "q8_0", "q4_0"] = _model("none", "Quantize float weights as they load.")
     adapter_dir: str | None = _model(None, "A folder of PEFT LoRA folders, loaded on first use.")
+    text_only: bool = _model(False, "Leave out the model's vision tower, and refuse images.")
     device: Literal["auto", "cpu", "cuda"] = _device("auto", "auto takes a GPU if one is usable.")
     kernels: Literal["auto", "reference"] = _device("auto", "reference serves with plain torch.")
     reproducible: bool = _device(False, "Give the same bits in any batch on CUDA, as a CPU always does.")
@@ -110,6 +116,7 @@ class ExecutorSettings(ServerSettings):
     )
     threads: int | None = _device(None, "Threads for the CPU kernels. Default: the usable cores.", min=1)
     adapter_megabytes: int = _device(256, "Memory for loaded adapters.", min=1)
+    image_cache_megabytes: int = _device(512, "Memory for the vision tower's work and cached output.", min=1)
     tensor_parallel: int = _device(1, "Shard the model over this many GPUs, or CPU processes.", min=1, max=64)
     max_batch_tokens: int | None = _batching(
         None, "The most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.", min=1
