@@ -13,7 +13,8 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
 install: .venv/has-runtime $(BIN)/tokenloom
 
-run: install
+# Without the driver, or without a GPU, nvidia-smi lists none.
+run: install $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),.venv/has-cuda)
 	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)" "$(HTTP_PORT)"
 
 test: install .venv/has-test

@@ -109,6 +109,7 @@ class ExecutorSettings(ServerSettings):
     kv_pages: int | None = _device(
         None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1
     )
+    fp8_kv_cache: bool = _device(False, "On CUDA, keep KV in 8 bits: twice the tokens, and less accurate.")
     recurrent_states: int | None = _device(
         None,
         "States of a hybrid model, for running requests and checkpoints. Default: as much memory as KV.",

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
+from .interface import FP8, Activation, Adapters, Batch, Heads, Kernels, Norm, WeightFormat
 from .layout import SAMPLE_RESULT
 from .reference import ReferenceKernels
 from .synthetic import Draw, make_settings, random_blocks
@@ -24,7 +24,7 @@ class Comparison:
         self.reference = ReferenceKernels(str(kernels.device))
         self.generator = torch.Generator().manual_seed(0)
         # Two units in the last place of the narrowest type: one rounding inside a kernel, and one after it.
-        self.tolerance = max(2 * torch.finfo(kernels.cache_dtype).eps, 1e-4)
+        self.tolerance = max(2 * torch.finfo(kernels.narrow_dtype).eps, 1e-4)
 
     def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randn(shape, generator=self.generator)
@@ -62,7 +62,7 @@ class Comparison:
 
     def adapters(self, inputs: int, outputs: int, ranks: tuple[int, int] = (3, 20)) -> None:
         second = -(-ranks[0] * (inputs + outputs) // 16) * 16
-        memory = self.random(second + ranks[1] * (inputs + outputs), dtype=self.kernels.cache_dtype) / 8
+        memory = self.random(second + ranks[1] * (inputs + outputs), dtype=self.kernels.narrow_dtype) / 8
         table = self._ints([0, 0, 0, 0, 0, 0, 0, ranks[0], 0, 0, second, ranks[1]]).view(3, 2, 2)
         adapters = Adapters(self._ints([2, 0, 1, 1, 2]), table, memory)
         x, y = self.random(5, inputs), self.random(5, outputs + 16)
@@ -138,6 +138,11 @@ class Comparison:
         self.reference.rotate_and_store(expected, rotary, theirs[0], batch, heads, norms)
         queries = (slice(int(batch.pass_starts[-1])), slice(heads.query_columns))
         self.expect("rotate_and_store", qkv[queries], expected[queries])
+        if ours.dtype == FP8:
+            # Its rounding is far coarser than the tolerance, so that much of each error is taken away.
+            for our, their in zip(self.kernels.by_slot(ours), self.reference.by_slot(theirs), strict=True):
+                rounding = their.abs().clamp(min=torch.finfo(FP8).tiny) * torch.finfo(FP8).eps / 2
+                their += (our.float() - their).clamp(-rounding, rounding)
         self._expect_cache("rotate_and_store", ours, theirs)
 
     def attend(self, batch: Batch, pages: int, heads: Heads, sinks: bool = False) -> None:

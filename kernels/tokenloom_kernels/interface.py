@@ -15,6 +15,15 @@ from .recurrence import Convolution, DeltaRule
 
 # Raise this whenever a kernel's bits change.
 ARITHMETIC_VERSION = 1
+# The KV cache's optional type. It has no scales, so a page's size follows from its shape.
+FP8 = torch.float8_e4m3fn
+
+
+def saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds for the KV cache. FP8 has no infinity, so what is too large becomes its largest number."""
+    if dtype == FP8:
+        values = values.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+    return values.to(dtype)
 
 
 class WeightFormat(Enum):
@@ -129,13 +138,22 @@ class Adapters:
 
     A site is one matrix of the checkpoint. `table` is int32 [slots, sites, 2]: an offset into `memory`,
     which is a multiple of 16, and a rank, which is 0 where the adapter leaves the site alone. From that
-    offset `memory`, a flat tensor of `cache_dtype`, holds [rank, inputs] and then [rank, outputs].
+    offset `memory`, a flat tensor of `narrow_dtype`, holds [rank, inputs] and then [rank, outputs].
     """
 
     # int32, one for each row. Slot 0 has rank 0 everywhere.
     row_slots: Tensor
     table: Tensor
     memory: Tensor
+
+
+@dataclass(frozen=True)
+class LongPass:
+    """A pass with no masks, as the host knows it."""
+
+    first_row: int
+    first_slot: int
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -167,6 +185,10 @@ class Batch:
     # run of rows with one target leaves there the state after it. No other pass reads or writes a target.
     state_sources: Tensor | None = None
     state_targets: Tensor | None = None
+    # The last two only spare a set some work. If `decoding`, every pass is one row, in each replay too.
+    decoding: bool = False
+    # Those of LONG_PASS_ROWS or more, or some of them. A recording ignores them.
+    long_passes: Sequence[LongPass] = ()
 
 
 class Kernels(ABC):
@@ -180,6 +202,11 @@ class Kernels(ABC):
     cache_dtype: torch.dtype
     # Whether a row's results are the same bits in any batch.
     reproducible: bool
+
+    @property
+    def narrow_dtype(self) -> torch.dtype:
+        """For adapters and heads' matrices. It is the cache's, unless that has only 8 bits."""
+        return self.dtype if self.cache_dtype == FP8 else self.cache_dtype
 
     @abstractmethod
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
@@ -270,7 +297,7 @@ class Kernels(ABC):
 
     def pack_heads(self, matrices: Tensor) -> Weight:
         """Takes a float matrix for each head: [heads, outputs, inputs]."""
-        data = matrices.to(self.device, self.cache_dtype, copy=True).contiguous()
+        data = matrices.to(self.device, self.narrow_dtype, copy=True).contiguous()
         return Weight(data, None, WeightFormat(data.dtype), *data.shape[1:])
 
     @abstractmethod

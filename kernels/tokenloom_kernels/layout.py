@@ -5,6 +5,8 @@ import numpy.typing as npt
 
 PAGE_SIZE = 16
 MAX_TOP_LOGPROBS = 64
+# From this length on, a kernel set may hand a pass's attention to a library.
+LONG_PASS_ROWS = 2048
 
 # The cache slot of a row that only pads a batch. Kernels write nothing to the cache for it.
 PADDING_SLOT = -1

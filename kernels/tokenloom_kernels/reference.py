@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from . import reference_recurrence
 from .blocks import inputs_of
-from .interface import Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat
+from .interface import FP8, Activation, Adapters, Batch, Heads, Kernels, Norm, Weight, WeightFormat, saturated
 from .layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_RESULT, SAMPLE_SETTINGS
 from .reference_experts import ReferenceExperts
 from .reference_latent import ReferenceLatent
@@ -34,9 +34,11 @@ class ReferenceKernels(ReferenceExperts, ReferenceLatent, Kernels):
     convolve = staticmethod(reference_recurrence.convolve)
     delta_rule = staticmethod(reference_recurrence.delta_rule)
 
-    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32, fp8_cache: bool = False
+    ) -> None:
         self.device = torch.device(device)
-        self.dtype = self.cache_dtype = dtype
+        self.dtype, self.cache_dtype = dtype, FP8 if fp8_cache else dtype
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
@@ -173,7 +175,7 @@ def _rotate(heads: Tensor, angles: Tensor) -> None:
 def _store(cache: Tensor, batch: Batch, rows: Tensor) -> None:
     real = batch.cache_slots != PADDING_SLOT
     slots = batch.cache_slots[real]
-    _by_slot(cache)[slots // PAGE_SIZE, slots % PAGE_SIZE] = rows[real]
+    _by_slot(cache)[slots // PAGE_SIZE, slots % PAGE_SIZE] = saturated(rows[real], cache.dtype)
 
 
 def _by_slot(cache: Tensor) -> Tensor:

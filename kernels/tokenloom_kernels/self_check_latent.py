@@ -13,10 +13,10 @@ def check_latents(check: Comparison, rows: int = 37, plain: int = 24, latent: in
     slots = torch.arange(rows, dtype=torch.int32, device=ours.device) % 2
     table = torch.tensor([[[0, 0]], [[16, rank]]], dtype=torch.int32, device=ours.device)
     adapters = Adapters(
-        slots, table, check.random(16 + rank * (latent + heads * width), dtype=ours.cache_dtype) / 4
+        slots, table, check.random(16 + rank * (latent + heads * width), dtype=ours.narrow_dtype) / 4
     )
     for x, outputs in ((queries[..., :plain], latent), (check.random(rows, heads, latent), 8)):
-        matrices = check.random(heads, outputs, x.shape[2], dtype=ours.cache_dtype)
+        matrices = check.random(heads, outputs, x.shape[2], dtype=ours.narrow_dtype)
         y = ours.multiply_heads(x, ours.pack_heads(matrices))
         check.expect("multiply_heads", y, theirs.multiply_heads(x.float(), theirs.pack_heads(matrices)))
         expected = y.to(torch.float32, copy=True)

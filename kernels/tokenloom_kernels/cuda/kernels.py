@@ -38,8 +38,11 @@ ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
 SAMPLE = Program("sample", threads=512)
 
-# A larger step keeps the GPU busy for longer than Python takes to launch it.
-MAX_RECORDED_ROWS = 512
+# 256 streams beside the default share of prompts. A larger step keeps the GPU busy for longer than Python
+# takes to launch it.
+MAX_RECORDED_ROWS = 2304
+# Up to each number of rows, the distance between recorded sizes.
+_SIZE_SPACINGS = {2: 1, 8: 4, 32: 8, 128: 16, 512: 32, 1024: 64, MAX_RECORDED_ROWS: 128}
 _MAX_RANK = 256
 _RANK_SHARES = 8
 
@@ -190,10 +193,8 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
         self._launch(COPY, (len(targets), layers), data, targets, data, sources, data.shape[1], pages)
 
     def padded(self, rows: int) -> int:
-        if rows <= 2 or rows > MAX_RECORDED_ROWS:
-            return rows
-        step = 4 if rows <= 8 else 8 if rows <= 32 else 16 if rows <= 128 else 32
-        return -(-rows // step) * step
+        spacing = next((spacing for most, spacing in _SIZE_SPACINGS.items() if rows <= most), 1)
+        return -(-rows // spacing) * spacing
 
     def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:
         def step() -> None:

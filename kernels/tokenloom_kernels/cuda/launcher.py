@@ -35,6 +35,8 @@ class Launcher:
             "Task": (torch.int32, 16),
             "Settings": (torch.int32, 4),
             "Result": (torch.int32, 4),
+            "Chunk": (torch.int32, 16),
+            "Bytes": (torch.uint8, 16),
             "u8": (torch.uint8, 1),
         }
         self._compiled: dict[Program, tuple[Launch, list[tuple[Parameter, bool]]]] = {}

@@ -39,7 +39,7 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
             warm_up(runner)
         if draft is not None:
             limits = limits_for(draft, runner.limits.pages, runner.limits.rows, spare_states=0)
-            runner.draft = ModelRunner(draft, limits)
+            runner.draft = ModelRunner(draft, replace(limits, draws=runner.limits.draws))
             warm_up(runner.draft)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"model {settings.model!r} doesn't fit in {kernels.device.type} memory") from error
@@ -84,7 +84,9 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
             raise StartupError("--reproducible can't be combined with --kernels reference")
         if settings.threads:
             torch.set_num_threads(settings.threads)
-        return ReferenceKernels("cuda" if on_cuda else "cpu", dtype)
+        return ReferenceKernels("cuda" if on_cuda else "cpu", dtype, settings.fp8_kv_cache)
+    if settings.fp8_kv_cache:
+        raise StartupError("--fp8-kv-cache needs --kernels reference")
     # torch does only odd jobs from here on, and its idle threads would spin on the kernels' cores.
     torch.set_num_threads(1)
     if on_cuda:

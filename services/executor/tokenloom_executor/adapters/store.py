@@ -39,7 +39,7 @@ class AdapterStore:
     def __init__(self, folder: str, megabytes: int, model: Model) -> None:
         self._directory = AdapterDirectory(folder)
         self._sites, unused, kernels = model.sites, model.unused_tensors, model.scope.kernels
-        dtype = kernels.cache_dtype
+        dtype = kernels.narrow_dtype
         elements = megabytes * 2**20 // dtype.itemsize
         if elements >= 2**31:
             most = (2**31 - 1) * dtype.itemsize // 2**20

@@ -12,7 +12,7 @@ from tokenloom_executor.layers.rotary import RotaryTable
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import indices, to_device
 from tokenloom_executor.scheduling.plan import CopySlots
-from tokenloom_kernels.interface import Batch, Heads
+from tokenloom_kernels.interface import Batch, Heads, saturated
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
@@ -77,4 +77,6 @@ def _rotate(keys: Tensor, angles: Tensor) -> None:
     cos, sin = to_device(torch.stack([angles.cos(), angles.sin()]).float(), keys.device)
     turned = keys[..., : 2 * len(angles)]
     first, second = turned.float().chunk(2, -1)
-    turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+    turned.copy_(
+        saturated(torch.cat([first * cos - second * sin, second * cos + first * sin], -1), keys.dtype)
+    )

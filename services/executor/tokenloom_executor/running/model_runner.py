@@ -136,7 +136,8 @@ class ModelRunner(Runner):
         if plan.input_states or not self._recordable:
             work()
         else:
-            kernels.replay(size, (self._key, "forward", batches[0].adapters is not None), work)
+            kind = batches[0].adapters is not None, batches[0].decoding
+            kernels.replay(size, (self._key, "forward", *kind), work)
 
     def _copy_states(self, target: Tensor, sources_by_row: dict[int, int]) -> None:
         both = indices([*sources_by_row, *sources_by_row.values()], self.kernels.device)

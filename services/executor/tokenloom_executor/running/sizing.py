@@ -19,8 +19,9 @@ from tokenloom_executor.scheduling.plan import Limits
 
 # By kernel set.
 DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
-# Bounds the memory for logits.
-MAX_DRAWS = 256
+# Draws bound a step's decoding streams, and its memory for logits. A GPU with room for them takes more.
+USUAL_DRAWS, MAX_DRAWS = 256, 1024
+LOGITS_SHARE = 1 / 64
 # For sessions' embeddings.
 SPARE_STATES = 8192
 # A CPU host has other things to do with its memory. A GPU is ours, but for what graphs and libraries take.
@@ -67,9 +68,18 @@ def limits_for(
     one_row = 4 * (model.context_length + vocab_size) + 2 * layout.groups * pages_for(length)
     list_space = max(1 << 22, one_row, 4 * rows * layout.groups)
     recurrent = recurrent_spec(model, recurrent_states, _page_bytes(model))
+    device, draws = model.scope.kernels.device, USUAL_DRAWS
+    if device.type == "cuda":
+        draws = draws_within(torch.cuda.get_device_properties(device).total_memory, vocab_size)
     return Limits(
-        layout, pages, spare_states, length, vocab_size, hidden_size, rows, MAX_DRAWS, list_space, recurrent
+        layout, pages, spare_states, length, vocab_size, hidden_size, rows, draws, list_space, recurrent
     )
+
+
+def draws_within(memory: int, vocab_size: int) -> int:
+    """A draw takes a float32 logit and an adjusted score for each id."""
+    fitting = int(memory * LOGITS_SHARE) // (8 * vocab_size)
+    return min(max(USUAL_DRAWS, fitting // USUAL_DRAWS * USUAL_DRAWS), MAX_DRAWS)
 
 
 def _page_bytes(model: Model) -> int:

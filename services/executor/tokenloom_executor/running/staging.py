@@ -14,10 +14,10 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from tokenloom_executor.running.buffers import Mirror
+from tokenloom_executor.running.buffers import Int32s, Mirror
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
-from tokenloom_kernels.interface import Adapters, Batch
-from tokenloom_kernels.layout import PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS, split_mix
+from tokenloom_kernels.interface import Adapters, Batch, LongPass
+from tokenloom_kernels.layout import LONG_PASS_ROWS, PADDING_SLOT, PAGE_SIZE, SAMPLE_SETTINGS, split_mix
 
 _SETTINGS_INTS = SAMPLE_SETTINGS.itemsize // 4
 
@@ -30,6 +30,15 @@ def _stride(count: int) -> int:
 def _packed(values: Collection[int], code: str = "i") -> npt.NDArray[Any]:
     """Several times quicker than numpy's own conversion of a list."""
     return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+
+
+def _long_passes(counts: Int32s, first_slots: Int32s, masked_rows: Collection[int]) -> list[LongPass]:
+    described = np.stack([counts.cumsum() - counts, first_slots, counts], 1)
+    return [
+        LongPass(first_row, first_slot, rows)
+        for first_row, first_slot, rows in described[counts >= LONG_PASS_ROWS].tolist()
+        if not any(first_row <= row < first_row + rows for row in masked_rows)
+    ]
 
 
 class _Fields(NamedTuple):
@@ -106,7 +115,7 @@ class BatchStaging:
             fields.awaited_draws[:waiting] = _packed(plan.awaited.values())
         self._mirror.upload(start, end)
 
-        batches, on_device = self._views(size)
+        batches, on_device = self._views(size, len(counts) == rows)
         if waiting:
             # A failed draw leaves no token. Its job is about to fail, but its row must still be valid.
             tokens = drawn[on_device.awaited_draws[:waiting]].clamp_(min=0)
@@ -114,18 +123,22 @@ class BatchStaging:
         if adapters is not None and row_adapters.any():
             in_use = Adapters(on_device.adapters[:size], *adapters)
             batches = [replace(batch, adapters=in_use) for batch in batches]
+        if rows >= LONG_PASS_ROWS:
+            long_passes = _long_passes(counts, passes[1], plan.masks)
+            batches = [replace(batch, long_passes=long_passes) for batch in batches]
         return batches, int(fields.positions.max())
 
     def _fields_start(self, size: int) -> int:
         return self._lists_start - self._field_count * _stride(size)
 
-    def _make_views(self, size: int) -> tuple[list[Batch], _Fields]:
+    def _make_views(self, size: int, decoding: bool) -> tuple[list[Batch], _Fields]:
         buffer = self._mirror.device
         fields = _Fields.over(buffer[self._fields_start(size) : self._lists_start], _stride(size))
         names = ("tokens", "positions", "slots", "mask_starts", "mask_counts")
         shared = {name: getattr(fields, name)[:size] for name in names}
         shared |= {"pass_starts": fields.pass_starts[: size + 1], "lists": buffer[self._lists_start :]}
         groups = zip(fields.page_starts[:, :size], fields.cache_slots[:, :size], strict=True)
+        shared["decoding"] = decoding
         return [Batch(**shared, page_starts=starts, cache_slots=slots) for starts, slots in groups], fields
 
 

@@ -6,18 +6,20 @@ from tokenloom_executor.cache.recurrent import Recurrence
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record
 from tokenloom_executor.scheduling.step import Step
+from tokenloom_kernels.cuda.kernels import MAX_RECORDED_ROWS
 
 
-def run_dummy_step(runner: ModelRunner, rows: int) -> None:
+def run_dummy_step(runner: ModelRunner, rows: int, pass_rows: int = 1) -> None:
     """Writes to block 0 and recurrent state 0, so nobody may hold them."""
     limits = runner.limits
     step = Step(limits, rows)
     spec = DrawSpec(draw_record(common_pb2.Sampling(), 0, limits.vocab_size, None))
     tables = BlockTables([[0]] * limits.layout.groups)
-    for _ in range(rows):
-        state = step.add_pass([0], 0, tables, 0)
+    while step.rows_left:
+        zeros = [0] * min(pass_rows, step.rows_left)
+        state = step.add_pass(zeros, 0, tables, 0)
         if limits.recurrent:
-            step.add_recurrence(Recurrence(limits.recurrent.states, [0]))
+            step.add_recurrence(Recurrence(limits.recurrent.states, zeros))
         if step.draws_left:
             step.add_draw(state, spec, 0)
     step.save_state(0, state)
@@ -27,9 +29,19 @@ def run_dummy_step(runner: ModelRunner, rows: int) -> None:
 
 
 def warm_up(runner: ModelRunner) -> None:
-    """Compiles the kernels, and on CUDA records a graph for each size of decode step, largest first."""
-    records_graphs = runner.overlaps and runner.kernels.name == "cuda"
-    largest = min(runner.limits.rows, runner.limits.draws) if records_graphs else 1
+    """Compiles the kernels, and on CUDA records the graphs."""
+    if runner.overlaps and runner.kernels.name == "cuda":
+        record_graphs(runner)
+    else:
+        run_dummy_step(runner, 1)
+
+
+def record_graphs(runner: ModelRunner) -> None:
+    """Of each size, with and without prompts. The largest go first, so that the rest reuse their memory."""
+    limits = runner.limits
+    largest = min(limits.rows, MAX_RECORDED_ROWS)
     sizes = {min(runner.kernels.padded(rows), largest) for rows in range(1, largest + 1)}
     for rows in sorted(sizes, reverse=True):
-        run_dummy_step(runner, rows)
+        run_dummy_step(runner, rows, pass_rows=2)
+        if rows <= limits.draws:
+            run_dummy_step(runner, rows)
