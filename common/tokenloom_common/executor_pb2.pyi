@@ -154,7 +154,7 @@ class Scoring(_message.Message):
     def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., continuations: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., top_logprobs: _Optional[int] = ..., adapter: _Optional[_Union[_common_pb2.Adapter, _Mapping]] = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., crops: _Optional[_Iterable[_Union[ImageCrop, _Mapping]]] = ...) -> None: ...
 
 class Embedding(_message.Message):
-    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant", "dimensions")
+    __slots__ = ("id", "request_id", "inputs", "pooling", "normalize", "priority", "cache_scope", "traceparent", "tenant", "dimensions", "prefix_lengths", "rerank", "second_segments")
     ID_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +165,9 @@ class Embedding(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    RERANK_FIELD_NUMBER: _ClassVar[int]
+    SECOND_SEGMENTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     request_id: str
     inputs: _containers.RepeatedCompositeFieldContainer[_common_pb2.TokenIds]
@@ -175,7 +178,10 @@ class Embedding(_message.Message):
     traceparent: str
     tenant: Tenant
     dimensions: int
-    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., dimensions: _Optional[int] = ...) -> None: ...
+    prefix_lengths: _containers.RepeatedScalarFieldContainer[int]
+    rerank: bool
+    second_segments: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[_common_pb2.TokenIds, _Mapping]]] = ..., pooling: _Optional[_Union[_inference_pb2.Pooling, str]] = ..., normalize: bool = ..., priority: _Optional[_Union[_common_pb2.Priority, str]] = ..., cache_scope: _Optional[bytes] = ..., traceparent: _Optional[str] = ..., tenant: _Optional[_Union[Tenant, _Mapping]] = ..., dimensions: _Optional[int] = ..., prefix_lengths: _Optional[_Iterable[int]] = ..., rerank: bool = ..., second_segments: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class NewSession(_message.Message):
     __slots__ = ("id", "name", "tenant")
@@ -262,18 +268,20 @@ class LinkResponse(_message.Message):
     def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., draining: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("protocol_version", "model", "session_limits", "arithmetic", "reads_images")
+    __slots__ = ("protocol_version", "model", "session_limits", "arithmetic", "embedding_size", "reads_images")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SESSION_LIMITS_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_SIZE_FIELD_NUMBER: _ClassVar[int]
     READS_IMAGES_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     model: _inference_pb2.Model
     session_limits: _session_pb2.SessionInfo
     arithmetic: str
+    embedding_size: int
     reads_images: bool
-    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ..., reads_images: bool = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., model: _Optional[_Union[_inference_pb2.Model, _Mapping]] = ..., session_limits: _Optional[_Union[_session_pb2.SessionInfo, _Mapping]] = ..., arithmetic: _Optional[str] = ..., embedding_size: _Optional[int] = ..., reads_images: bool = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("started_ids", "cached_tokens", "queue_seconds", "sequence_ids", "token_ids", "scores", "finished_ids", "finish_reasons", "failed_ids", "failures", "answers", "session_responses", "session_ends")
