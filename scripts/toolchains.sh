@@ -15,6 +15,6 @@ if ! dpkg --status "${debian[@]}" >/dev/null 2>&1; then
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${debian[@]}"
 fi
-[ -x .tools/bin/llama-quantize ] ||
+[ -x .tools/bin/llama-quantize ] && [ -x .tools/bin/valkey-server ] ||
   micromamba create --yes --quiet --prefix "$PWD/.tools" --channel conda-forge \
-    docker-compose grpcurl kustomize 'llama.cpp=*=cpu*'
+    docker-compose grpcurl kustomize valkey-server 'llama.cpp=*=cpu*'

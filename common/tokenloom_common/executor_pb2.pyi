@@ -366,20 +366,38 @@ class GetStatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatsResponse(_message.Message):
-    __slots__ = ("stats", "queue_seconds", "batch_tokens", "step_seconds", "drafted_tokens", "accepted_tokens")
+    __slots__ = ("stats", "queue_seconds", "batch_tokens", "step_seconds", "drafted_tokens", "accepted_tokens", "tiers")
     STATS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     stats: _admin_pb2.ExecutorStats
     queue_seconds: Histogram
     batch_tokens: Histogram
     step_seconds: Histogram
     drafted_tokens: int
     accepted_tokens: int
-    def __init__(self, stats: _Optional[_Union[_admin_pb2.ExecutorStats, _Mapping]] = ..., queue_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., batch_tokens: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[TierStats]
+    def __init__(self, stats: _Optional[_Union[_admin_pb2.ExecutorStats, _Mapping]] = ..., queue_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., batch_tokens: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[TierStats, _Mapping]]] = ...) -> None: ...
+
+class TierStats(_message.Message):
+    __slots__ = ("name", "hits", "read_bytes", "written_bytes", "errors", "dropped_writes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_WRITES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    hits: int
+    read_bytes: int
+    written_bytes: int
+    errors: int
+    dropped_writes: int
+    def __init__(self, name: _Optional[str] = ..., hits: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., errors: _Optional[int] = ..., dropped_writes: _Optional[int] = ...) -> None: ...
 
 class DiscoverRequest(_message.Message):
     __slots__ = ("snapshot", "tenant")

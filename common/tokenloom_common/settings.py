@@ -17,7 +17,7 @@ def flag_group(title: str) -> Callable[..., Any]:
 _model, _network, _access = flag_group("Model"), flag_group("Network"), flag_group("TLS and access")
 _device, _batching = flag_group("Device and memory"), flag_group("Batching")
 _sessions, _executors = flag_group("Sessions"), flag_group("Executors and failover")
-_operation = flag_group("Limits and monitoring")
+_tiers, _operation = flag_group("Cache tiers"), flag_group("Limits and monitoring")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +119,20 @@ class ExecutorSettings(ServerSettings):
     adapter_megabytes: int = _device(256, "Memory for loaded adapters.", min=1)
     image_cache_megabytes: int = _device(512, "Memory for the vision tower's work and cached output.", min=1)
     tensor_parallel: int = _device(1, "Shard the model over this many GPUs, or CPU processes.", min=1, max=64)
+    kv_host_megabytes: int | None = _tiers(
+        None, "Host memory that keeps KV behind the pool. Default: none, or a buffer for --kv-store.", min=1
+    )
+    kv_store: str | None = _tiers(
+        None, "Keep KV beyond this process: a folder, valkey://HOST:PORT, or valkeys://HOST:PORT for TLS."
+    )
+    kv_store_megabytes: int = _tiers(10_000, "A folder drops its least recently used KV above this.", min=1)
+    kv_store_password_file: str | None = _tiers(None, "A file that holds Valkey's password.")
+    kv_store_tls_ca: str | None = _tiers(
+        None, "Trust this PEM file's CAs for valkeys://, beside the system's."
+    )
+    kv_store_timeout_seconds: float = _tiers(
+        1.0, "A lookup in the store, or a read of 16 MB, is a miss if it takes longer.", min=0.01, max=60
+    )
     max_batch_tokens: int | None = _batching(
         None, "The most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.", min=1
     )
