@@ -1,12 +1,14 @@
 """Random requests, credits, aborts and faults against the toy runner, which knows every right answer."""
 
 import random
+from functools import partial
 from itertools import accumulate
 from statistics import mean
 
 import pytest
 
 from tests.support.toy_runner import VOCAB_SIZE, Rig, ToyRunner, expected_output, mix
+from tests.support.toy_tiers import DictStore, TieredRig
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_executor import engine
 
@@ -54,7 +56,39 @@ def test_so_it_does_with_recurrent_states(speculate, monkeypatch):
     assert any(rig.engine.stats.accepted_tokens for rig in rigs) == speculate
 
 
-def run_traffic(seed, speculate, windows, recurrent=None):
+@pytest.mark.parametrize(
+    ("windows", "recurrent"), [*((each, None) for each in WINDOWS[1:]), ((None,), (12, 2))], ids=str
+)
+def test_so_it_does_with_tiers_whatever_the_store_does(windows, recurrent, monkeypatch):
+    monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
+    rigs = [
+        run_traffic(seed, seed % 4 == 0, windows, recurrent, partial(tiered_rig, seed)) for seed in range(6)
+    ]
+    assert any(rig.scheduler.preemptions and rig.tiers.restored_tokens for rig in rigs)
+    counts = [each for rig in rigs for each in rig.tiers.counts]
+    assert {each.name for each in counts if each.hits} == {"host", "store"}
+    assert any(each.errors for each in counts)
+
+
+def tiered_rig(seed, *arguments, **settings):
+    """Host memory has from 2 to 128 slots. Between steps the store misbehaves, and caches are emptied."""
+    rng, store = random.Random(seed), DictStore() if seed % 5 else None
+    size, lag = rng.choice([1 << 13, 1 << 17, 1 << 18]), rng.choice([0, 1, 4])
+    rig = TieredRig(*arguments, store, seed, size, lag, kv_host_megabytes=1, **settings)
+
+    def disturb():
+        if (chance := rng.random()) < 0.05 and store:
+            store.misbehave(rng)
+        elif chance > 0.995:
+            rig.tiers.clear()
+        elif chance > 0.95:
+            rig.cache.clear()
+
+    rig.engine.chores.append(disturb)
+    return rig
+
+
+def run_traffic(seed, speculate, windows, recurrent=None, new_rig=Rig):
     rng = random.Random(seed)
     runner = ToyRunner(
         pages=rng.choice([2, 5, 9, 40]),
@@ -69,7 +103,7 @@ def run_traffic(seed, speculate, windows, recurrent=None):
         runner.draft = ToyRunner(
             runner.limits.pages, runner.limits.rows, windows=windows[-2:], recurrent=recurrent
         )
-    rig = Rig(
+    rig = new_rig(
         runner, rng.choice(["latency", "balanced", "throughput"]), speculate="ngram" if speculate else None
     )
     context = runner.limits.context_length

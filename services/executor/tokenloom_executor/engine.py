@@ -21,6 +21,8 @@ RETRY_PAUSES = (0.05, 0.2, 0.8)
 # How long jobs may wait while nothing can run. A session may be about to free its pages.
 STALL_SECONDS = 5.0
 IDLE_POLL_SECONDS = 0.25
+# While the tiers' copies are under way, of whose end no thread tells.
+COPY_POLL_SECONDS = 0.001
 # After this many good steps, a budget that was cut for a retry doubles again.
 RECOVERY_STEPS = 16
 
@@ -52,6 +54,9 @@ class Engine:
     def post(self, action: Callable[[], None]) -> None:
         self._inbox.put(action)
 
+    def wake(self) -> None:
+        self.post(lambda: None)
+
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` between two steps, and waits for it."""
         future: Future[T] = Future()
@@ -70,13 +75,14 @@ class Engine:
 
     def stop(self) -> None:
         self._stopping = True
-        self.post(lambda: None)
+        self.wake()
 
     def run(self) -> None:
         while not self._stopping:
             if not self.turn():
+                copying = (tiers := self.scheduler.cache.tiers) and tiers.needs_pump
                 try:
-                    action = self._inbox.get(timeout=IDLE_POLL_SECONDS)
+                    action = self._inbox.get(timeout=COPY_POLL_SECONDS if copying else IDLE_POLL_SECONDS)
                 except queue.Empty:
                     continue
                 action()
@@ -167,7 +173,8 @@ class Engine:
                 job.fail(failure)
 
     def _check_for_stall(self) -> bool:
-        jobs = stalls.stalled_jobs(self.scheduler)
+        awaits_tiers = (tiers := self.scheduler.cache.tiers) and tiers.awaited
+        jobs = [] if awaits_tiers else stalls.stalled_jobs(self.scheduler)
         now = time.monotonic()
         self._stalled_since = (self._stalled_since or now) if jobs else None
         if self._stalled_since is None or now - self._stalled_since < STALL_SECONDS:

@@ -21,14 +21,18 @@ from tokenloom_common.reloads import reload_files
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_common.tls import ServerCertificates
 from tokenloom_common.tracing import configure_tracing
+from tokenloom_executor.cache.tiers.opening import open_store
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.intake import Intake
 from tokenloom_executor.running.interface import Runner
 from tokenloom_executor.service import ExecutorService
+from tokenloom_executor.tiering import attach_tiers
 
 # Each open link and health watch holds one. They are only started as needed.
 GRPC_THREADS = 1024
 WATCH_SECONDS = 0.1
+# How long an exit waits for the store to take the last pages.
+LAST_WRITES_SECONDS = 3.0
 
 log = structlog.get_logger()
 
@@ -57,6 +61,7 @@ def serve(
 
         ranks.follow(settings, rank)
     configure_tracing("executor", settings)
+    store = open_store(settings)
     service, checks = ExecutorService(settings.model), health.HealthServicer()
     checks.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
     options = transport.server_options(transport.MAX_LINK_MESSAGE_BYTES)
@@ -69,6 +74,7 @@ def serve(
     server.start()
     try:
         engine = Engine(build_runner(settings), settings.policy)
+        attach_tiers(engine, settings, store)
         intake = Intake(engine, settings)
         service.start(engine, intake)
         # Otherwise each full collection would walk torch's million objects in the middle of a step.
@@ -97,6 +103,8 @@ def serve(
         watch.until(lambda: not watch.thread.is_alive())
         for link in intake.links:
             link.hang_up()
+        if tiers := engine.scheduler.cache.tiers:
+            tiers.drain(LAST_WRITES_SECONDS)
     finally:
         server.stop(grace=0.5).wait()
     engine.runner.close()

@@ -3,6 +3,8 @@
 import contextlib
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from dataclasses import asdict
 from functools import partial
 
 import grpc
@@ -79,6 +81,9 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         available = min(cache.available, cache.total)
         stats.total_pages, stats.free_pages = cache.total, min(cache.free, available)
         stats.cached_pages, stats.held_pages = available - stats.free_pages, cache.total - available
+        if cache.tiers:
+            stats.restored_tokens = cache.tiers.restored_tokens
+            response.tiers.extend(pb.TierStats(**asdict(counts)) for counts in cache.tiers.counts)
         self._intake.sessions.add_stats(stats)
         return response
 
@@ -97,7 +102,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         engine = self._engine
         try:
             if request.HasField("clear_prefix_cache"):
-                engine.call(engine.scheduler.cache.clear)
+                self._clear_prefix_cache(context)
             elif request.HasField("close_session"):
                 engine.call(partial(self._intake.sessions.close, request.close_session.id))
             elif request.HasField("derive_adapter"):
@@ -105,6 +110,21 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         except RequestError as error:
             context.abort_with_status(to_status(error))
         return pb.AdministerResponse()
+
+    def _clear_prefix_cache(self, context: grpc.ServicerContext) -> None:
+        cache = self._engine.scheduler.cache
+
+        def clear() -> Future[bool] | None:
+            cache.clear()
+            return cache.tiers.clear() if cache.tiers else None
+
+        if (cleared := self._engine.call(clear)) is None:
+            return
+        while not wait([cleared], 0.2).done:
+            if not context.is_active():
+                return
+        if not cleared.result():
+            raise RequestError("NOT_READY", "the pool and host memory were cleared, but --kv-store failed")
 
     def _require_ready(self, context: grpc.ServicerContext) -> None:
         if not self._ready.is_set():

@@ -1,14 +1,18 @@
 """The pool, and one sequence's hold on it."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from functools import partial
 from itertools import chain, zip_longest
 
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.pool import BlockPool
 from tokenloom_executor.cache.recurrent import RecurrentSpec, SequenceStates, StatePool
+from tokenloom_executor.cache.restoring import IN_TIER, Restorer
 from tokenloom_executor.cache.specs import AttentionSpec, CacheLayout, WindowSpec, pages_for
+from tokenloom_executor.cache.tiers.memory import STATE, Item
+from tokenloom_executor.cache.tiers.tiers import Tiers
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
@@ -35,6 +39,12 @@ class CacheManager:
         self.pinned = 0
         # Keys that running jobs are about to publish, with each job's priority.
         self.pending_keys: dict[bytes, int] = {}
+        self.tiers: Tiers | None = None
+
+    def attach(self, tiers: Tiers) -> None:
+        self.tiers = tiers
+        if self.states:
+            self.states.write_behind = lambda key: tiers.write_behind((key, STATE))
 
     @property
     def available(self) -> int:
@@ -52,8 +62,15 @@ class CacheManager:
         for group, block in enumerate(blocks):
             self.pool.publish((key, group), block)
 
+    def publish_page(self, key: bytes, blocks: list[int]) -> None:
+        """A full page goes to the tiers too."""
+        self.publish(key, blocks)
+        if self.tiers:
+            for group in range(len(blocks)):
+                self.tiers.write_behind((key, group))
+
     def clear(self) -> None:
-        """Empties the prefix cache. Running sequences keep their blocks."""
+        """Empties the pool's prefix cache, but not the tiers. Running sequences keep their blocks."""
         self.pool.forget_all()
         if self.states:
             self.states.forget_prefixes()
@@ -76,6 +93,13 @@ class SequenceCache(BlockTables):
         self.states = SequenceStates(manager.states, keys) if manager.states and keys else None
         # The next key that it lacks, which another sequence may be about to publish.
         self._missing_key = b""
+        groups = [*range(len(self._specs)), *([STATE] if manager.states else [])]
+        self._restorer = Restorer(manager.tiers, keys, groups) if manager.tiers and keys else None
+        # Called when `restoring` ends. With False, some pages didn't come, and it must be freed.
+        self.on_restored: Callable[[bool], None] | None = None
+        # From the start of a restore until it can run: how many tokens the pool itself had.
+        self._found_in_pool: int | None = None
+        self._tokens = array("i")
         self._reset()
 
     def _reset(self) -> None:
@@ -93,25 +117,35 @@ class SequenceCache(BlockTables):
         self._pending_keys: list[bytes] = []
 
     def admit(self, tokens: "array[int]", prompt_length: int, next_output: int, headroom: int) -> Admission:
-        """Takes the longest cached prefix before token `next_output`, if the rest and `headroom` fit."""
+        """Takes the longest cached prefix before token `next_output`, if the rest and `headroom` fit.
+
+        If part of it is in a tier, the sequence is `restoring` until that has been copied to its blocks.
+        """
         assert self._keys
-        manager, pool, groups = self._manager, self._pool, len(self._specs)
-        if self._should_wait() or not self.could_fit(len(tokens)):
+        manager, pool, groups, restorer = self._manager, self._pool, len(self._specs), self._restorer
+        if self._should_wait() or not self.could_fit(len(tokens)) or (restorer and not restorer.update()):
             return Admission.NOT_YET
-        hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output)
-        checkpoint = None
-        if self.states:
-            hits, full_hit, checkpoint = self._cut_to_checkpoint(
-                self.states, tokens, prompt_length, hits, full_hit
-            )
+        hits, full_hit, checkpoint = self._longest_prefix(
+            tokens, prompt_length, next_output, with_tiers=False
+        )
         if self._should_wait():
             return Admission.NOT_YET
+        in_pool, limit = len(hits), next_output // PAGE_SIZE
+        if restorer and in_pool < limit:
+            hits, full_hit, checkpoint = self._longest_prefix(
+                tokens, prompt_length, next_output, with_tiers=True
+            )
+            if len(hits) < limit and restorer.search(
+                tokens, range(in_pool, limit), self._common_pages - in_pool
+            ):
+                return Admission.NOT_YET
         if self.states and not self.states.pool.admits(checkpoint):
             return Admission.NEEDS_PAGES
         starts, total = [spec.first_page(len(hits)) for spec in self._specs], pages_for(len(tokens))
         reused = [[page[group] for page in hits[start:]] for group, start in enumerate(starts)]
         needed = sum(spec.most_pages(total - start) for spec, start in zip(self._specs, starts, strict=True))
-        held_by_others = sum(pool.holders(block) > 0 for block in chain(*reused, full_hit))
+        shared = [block for block in chain(*reused, full_hit) if block != IN_TIER]
+        held_by_others = sum(pool.holders(block) > 0 for block in shared)
         spare = pool.available + held_by_others - needed - headroom * groups
         # The rest of a part-filled page is about to be written, so it must be this sequence's own.
         part_filled = bool(full_hit and prompt_length % PAGE_SIZE)
@@ -119,7 +153,7 @@ class SequenceCache(BlockTables):
         if spare < (groups if copies_last_page else 0):
             return Admission.NEEDS_PAGES
 
-        for block in chain(*reused, full_hit):
+        for block in shared:
             pool.share(block)
         for table, start, blocks in zip(self.by_group, starts, reused, strict=True):
             table.extend([manager.null_block] * start + blocks)
@@ -129,6 +163,8 @@ class SequenceCache(BlockTables):
                 table.append(block)
             if part_filled:
                 pool.forget(full_hit)
+                for block in full_hit:
+                    pool.before_overwriting(block)
                 manager.publish(self._keys.end(tokens, prompt_length), full_hit)
         self._full_hit, self._missing_key, self._given_back = full_hit, b"", sum(starts)
         self.written = prompt_length if full_hit else len(hits) * PAGE_SIZE
@@ -143,7 +179,17 @@ class SequenceCache(BlockTables):
             to_come = [self._keys.page(tokens, page) for page in range(len(hits), prompt_length // PAGE_SIZE)]
             self._pending_keys = [*to_come, self._keys.end(tokens, prompt_length)]
             manager.pending_keys.update(dict.fromkeys(self._pending_keys, self._priority))
+        self._tokens = tokens
+        if len(hits) > in_pool:
+            self._restore(range(in_pool, len(hits)), checkpoint == IN_TIER)
+        else:
+            self._count_restored()
         return Admission.ADMITTED
+
+    @property
+    def restoring(self) -> bool:
+        """No step may use its blocks meanwhile."""
+        return self._restorer is not None and self._restorer.loading
 
     def could_fit(self, tokens: int, extra_blocks: int = 0) -> bool:
         """Whether preempting every other job would make room."""
@@ -195,7 +241,7 @@ class SequenceCache(BlockTables):
                 # Another sequence may come to compute them again, and they are then that one's.
                 self._pending_keys = []
             for page in range(done, end // PAGE_SIZE):
-                self._manager.publish(self._keys.page(tokens, page), self._page(page))
+                self._manager.publish_page(self._keys.page(tokens, page), self._page(page))
         self._full_hit, self.written = [], end
         if self.states:
             self.states.commit(tokens, end)
@@ -210,6 +256,8 @@ class SequenceCache(BlockTables):
         self._pool.forget([*given_back, *chain(*self.by_group)])
         if self.states:
             self.states.discard(keys)
+        if self._restorer:
+            self._restorer.withdraw(tokens, len(keys))
 
     def free(self) -> None:
         """Published blocks stay cached. It can be admitted again."""
@@ -220,7 +268,47 @@ class SequenceCache(BlockTables):
         self._pool.release([*(block for block in by_page if block != null), *self._full_hit])
         if self.states:
             self.states.free()
+        if self._restorer:
+            self._restorer.release(self._tokens, self.written // PAGE_SIZE)
         self._reset()
+
+    def _restore(self, pages: range, with_checkpoint: bool) -> None:
+        """Takes a block for each record that a tier has, and starts to fill them."""
+        assert self._keys and self._restorer
+        key_of, items = partial(self._keys.page, self._tokens), []
+        for page in range(pages.stop):
+            for group, table in enumerate(self.by_group):
+                if table[page] == IN_TIER:
+                    table[page] = self._pool.take()
+                    items.append(Item(key_of(page), group, table[page]))
+        if with_checkpoint and self.states:
+            items.append(Item(key_of(pages[-1]), STATE, self.states.checkpoint_at(self.written)))
+        # Others wait for these pages, as they do for those that are about to be computed.
+        keys = list(map(key_of, pages))
+        self._pending_keys += keys
+        self._manager.pending_keys.update(dict.fromkeys(keys, self._priority))
+        if self._found_in_pool is None:
+            self._found_in_pool = pages.start * PAGE_SIZE
+        self._restorer.load(items, partial(self._restored, keys))
+
+    def _restored(self, keys: list[bytes], items: list[Item], complete: bool) -> None:
+        for key, group, place in items:
+            if group != STATE:
+                self._pool.publish((key, group), place)
+            elif self.states:
+                self.states.pool.publish(key, place)
+        del self._pending_keys[-len(keys) :]
+        for key in keys:
+            self._manager.pending_keys.pop(key, None)
+        if complete:
+            self._count_restored()
+        if self.on_restored:
+            self.on_restored(complete)
+
+    def _count_restored(self) -> None:
+        if self._manager.tiers and self._found_in_pool is not None:
+            self._manager.tiers.restored_tokens += max(0, self.written - self._found_in_pool)
+        self._found_in_pool = None
 
     def _kept_window(self, spec: AttentionSpec) -> range:
         """The window at the end of a common prefix stays held, since the next hit on that prefix needs it."""
@@ -246,28 +334,40 @@ class SequenceCache(BlockTables):
         priority = self._manager.pending_keys.get(self._missing_key)
         return priority is not None and priority >= self._priority
 
-    def _cut_to_checkpoint(
-        self,
-        states: SequenceStates,
-        tokens: "array[int]",
-        prompt_length: int,
-        hits: list[list[int]],
-        full_hit: list[int],
+    def _find(self, key: bytes, with_tiers: bool) -> list[int | None]:
+        blocks = self._manager.find(key)
+        if with_tiers and self._restorer and None in blocks:
+            return [self._restorer.find((key, group), block) for group, block in enumerate(blocks)]
+        return blocks
+
+    def _longest_prefix(
+        self, tokens: "array[int]", prompt_length: int, next_output: int, with_tiers: bool
     ) -> tuple[list[list[int]], list[int], int | None]:
-        """Recurrent layers can only go on from a checkpoint. It waits for one that may soon be made."""
+        """What `_look_up` finds, and the checkpoint at its end.
+
+        Recurrent layers can only go on from a checkpoint. It waits for one that may soon be made.
+        """
         assert self._keys
+        hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output, with_tiers)
+        if not (states := self.states):
+            return hits, full_hit, None
         if full_hit:
             self._missing_key = self._keys.end(tokens, prompt_length)
             if (checkpoint := states.pool.find(self._missing_key)) is not None:
                 self._missing_key = b""
                 return hits, full_hit, checkpoint
-        pages, checkpoint = states.last_checkpoint(tokens, len(hits))
+
+        def find(key: bytes) -> int | None:
+            state = states.pool.find(key)
+            return self._restorer.find((key, STATE), state) if with_tiers and self._restorer else state
+
+        pages, checkpoint = states.last_checkpoint(tokens, len(hits), find)
         if pages < len(hits) and not self._should_wait():
             self._missing_key = self._keys.page(tokens, len(hits) - 1)
         return hits[:pages], [], checkpoint
 
     def _look_up(
-        self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, next_output: int
+        self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, next_output: int, with_tiers: bool
     ) -> tuple[list[list[int]], list[int]]:
         """The blocks of each page of the longest usable prefix, and those that make this an exact repeat.
 
@@ -278,7 +378,7 @@ class SequenceCache(BlockTables):
         # By spec: the page after the last one that is missing.
         gaps: dict[AttentionSpec, int] = {}
         for page in range(limit):
-            blocks = self._manager.find(keys.page(tokens, page))
+            blocks = self._find(keys.page(tokens, page), with_tiers)
             if blocks.count(None) < len(blocks):
                 self._common_pages = page + 1
             if None in blocks:
@@ -289,7 +389,8 @@ class SequenceCache(BlockTables):
             if not gaps or all(gap <= spec.first_page(page + 1) for spec, gap in gaps.items()):
                 usable = page + 1
         self._missing_key = keys.page(tokens, usable) if usable < limit else b""
-        if usable < limit or next_output != prompt_length - 1:
+        # A prompt's last hidden state stays in the pool, and serves only if all of the prompt is there.
+        if usable < limit or next_output != prompt_length - 1 or with_tiers:
             return pages[:usable], []
         last = [block for block in self._manager.find(keys.end(tokens, prompt_length)) if block is not None]
         if len(last) == len(self._specs):

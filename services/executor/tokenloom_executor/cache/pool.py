@@ -1,7 +1,19 @@
 """The blocks: who holds them, and which can be found again by key."""
 
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Reversible
+
+
+class Fence(ABC):
+    """Stands for copies between the pool and host memory that run beside the steps."""
+
+    @abstractmethod
+    def passed(self) -> bool: ...
+
+    @abstractmethod
+    def delay_steps(self) -> None:
+        """Steps that are submitted from now on start after the copies. It returns at once."""
 
 
 class BlockPool:
@@ -15,6 +27,8 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._block_by_key: dict[Hashable, int] = {}
         self._keys_by_block: dict[int, list[Hashable]] = {}
+        # By block: its last copy to or from host memory, for which nobody holds it.
+        self.fences: dict[int, Fence] = {}
 
     @property
     def free(self) -> int:
@@ -37,7 +51,12 @@ class BlockPool:
             self.forget([next(iter(self._cached))])
         block = self._free.pop()
         self._holders[block] = 1
+        self.before_overwriting(block)
         return block
+
+    def before_overwriting(self, block: int) -> None:
+        if fence := self.fences.pop(block, None):
+            fence.delay_steps()
 
     def share(self, block: int) -> None:
         if not self._holders[block]:

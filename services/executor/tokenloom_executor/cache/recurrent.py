@@ -6,13 +6,14 @@ page that ends where it does, and is evicted like a page.
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.cache.pool import BlockPool
+from tokenloom_executor.cache.restoring import IN_TIER
 from tokenloom_kernels.layout import PAGE_SIZE
 
 # A chat's next turn may write the generation prompt differently, such as without its `<think>`.
@@ -53,6 +54,8 @@ class StatePool(BlockPool):
         # The checkpoints that prompts last met at, oldest first. Every request leaves several that nobody
         # will use, and in a small pool those would push out a system prompt's.
         self._favoured: dict[int, None] = {}
+        # Hears the key of each checkpoint that is worth keeping in the tiers.
+        self.write_behind: Callable[[bytes], None] = lambda _: None
 
     def favour(self, checkpoint: int) -> None:
         """It is evicted after all others, until an eighth of the pool has been favoured since."""
@@ -80,7 +83,7 @@ class StatePool(BlockPool):
 
     def admits(self, checkpoint: int | None) -> bool:
         """Running jobs leave some states alone, or there would be none for checkpoints."""
-        needed = 1 + (checkpoint is not None and not self.holders(checkpoint))
+        needed = 1 + (checkpoint is not None and (checkpoint == IN_TIER or not self.holders(checkpoint)))
         return self.available - needed >= _SESSION_STATES + self.total // 8
 
     def is_spaced(self, length: int) -> bool:
@@ -118,21 +121,29 @@ class SequenceStates:
         self._latest: tuple[bytes, int] | None = None
         self._lost_a_step = False
 
-    def last_checkpoint(self, tokens: "array[int]", pages: int) -> tuple[int, int | None]:
+    def last_checkpoint(
+        self, tokens: "array[int]", pages: int, find: Callable[[bytes], int | None]
+    ) -> tuple[int, int | None]:
         """The most pages, up to `pages`, that have a checkpoint at their end, and that checkpoint."""
         self._junction = pages * PAGE_SIZE
         for page in reversed(range(pages)):
-            if (state := self.pool.find(self._keys.page(tokens, page))) is not None:
+            if (state := find(self._keys.page(tokens, page))) is not None:
                 return page + 1, state
         return 0, None
 
     def admit(self, tokens: "array[int]", prompt_length: int, length: int, checkpoint: int | None) -> None:
         self._prompt_length, self._prompt_key = prompt_length, self._keys.end(tokens, prompt_length)
-        if checkpoint is not None:
+        if checkpoint == IN_TIER:
+            checkpoint = self.pool.take()
+        elif checkpoint is not None:
             self.pool.share(checkpoint)
+        if checkpoint is not None:
             self.pool.favour(checkpoint)
             self._held[length] = checkpoint
         self._working, self._working_length, self._committed = self.pool.take(), 0, length
+
+    def checkpoint_at(self, length: int) -> int:
+        return self._held[length]
 
     def has(self, length: int) -> bool:
         """Whether a pass can start here."""
@@ -182,6 +193,8 @@ class SequenceStates:
             self.pool.forget_key(key)
 
     def free(self) -> None:
+        if self._latest:
+            self.pool.write_behind(self._latest[0])
         self.drop_after(0)
         if self._working is not None:
             self.pool.release([self._working])
@@ -216,6 +229,9 @@ class SequenceStates:
             if self._latest and pool.find(self._latest[0]) == self._latest[1]:
                 pool.forget([self._latest[1]])
             self._latest = None if pool.is_spaced(length) else (key, state)
+        # The newest goes to the tiers only when the sequence leaves the pool.
+        if self._latest != (key, state):
+            pool.write_behind(key)
 
     def _release(self, lengths: list[int]) -> None:
         if lengths:

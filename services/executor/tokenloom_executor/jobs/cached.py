@@ -59,6 +59,7 @@ class CachedJob(Job[Progress]):
             # The first job hashes the prompt, and the others' forks then have the result.
             keys.end(self.tokens, self.prompt_length)
         self.cache = SequenceCache(self.request.scheduler.cache, keys.fork(), self.level)
+        self.cache.on_restored = self._restored
         if recurrent := limits.recurrent:
             self.state_blocks = recurrent.state_pages * limits.layout.groups
         if self.cache.could_fit(tokens := max(self.length, self.flow.promised_tokens)):
@@ -71,6 +72,10 @@ class CachedJob(Job[Progress]):
     @property
     def paused(self) -> bool:
         return len(self.tokens) >= self.allowed_length
+
+    @property
+    def restoring(self) -> bool:
+        return self.cache.restoring
 
     @property
     def starved(self) -> bool:
@@ -91,13 +96,24 @@ class CachedJob(Job[Progress]):
         if admission is Admission.ADMITTED:
             self.computed = self.cache.written
             self._plan_from_computed()
-            if self.cached_tokens is None:
-                self.cached_tokens = min(self.computed, self.prompt_length)
-                self.request.stats.queue_seconds.observe(time.monotonic() - self.request.arrived)
-            if self.request.cached_tokens is None:
-                self.request.cached_tokens = self.cached_tokens
-                self.request.queue_seconds = time.monotonic() - self.request.arrived
+            if not self.restoring:
+                self._count_start()
         return admission
+
+    def _restored(self, complete: bool) -> None:
+        if complete:
+            self._count_start()
+        elif not self.done:
+            # Its next admission finds what did arrive.
+            self.request.scheduler.requeue(self)
+
+    def _count_start(self) -> None:
+        if self.cached_tokens is None:
+            self.cached_tokens = min(self.computed, self.prompt_length)
+            self.request.stats.queue_seconds.observe(time.monotonic() - self.request.arrived)
+        if self.request.cached_tokens is None:
+            self.request.cached_tokens = self.cached_tokens
+            self.request.queue_seconds = time.monotonic() - self.request.arrived
 
     def plan(self, step: Step) -> Progress | None:
         cache, start, first = self.cache, self.planned, None
@@ -151,4 +167,6 @@ class CachedJob(Job[Progress]):
 
     def close(self) -> None:
         self.evict()
+        # Without this circle, the job's tokens are freed at once.
+        self.cache.on_restored = None
         self.request.job_closed(self)

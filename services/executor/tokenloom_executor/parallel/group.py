@@ -51,6 +51,10 @@ class RankGroup:
         distributed.all_gather(parts, tensor, group=self._data)
         tensor.copy_(sum(parts[1:], parts[0]))
 
+    def gather_tensors(self, parts: Tensor, own: Tensor) -> None:
+        """Fills rank 0's [ranks, ...]."""
+        distributed.gather(own, list(parts) if self.rank == 0 else None, 0, group=self._data)
+
     def share_tensor(self, tensor: Tensor) -> None:
         distributed.broadcast(tensor, 0, group=self._data)
 

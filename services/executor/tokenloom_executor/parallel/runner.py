@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.parallel.group import RankGroup
+from tokenloom_executor.parallel.pool_memory import ShardCopy, ShardMemory
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan
 
@@ -19,6 +20,9 @@ class ShardRunner(ModelRunner):
         self._group = group
         # Until this is set, every rank makes the same plans for itself.
         self.leading = False
+
+    def pool_memory(self) -> ShardMemory:
+        return ShardMemory(*self._pool_tensors(), self._group)
 
     def submit(self, plan: Plan) -> None:
         if self.leading:
@@ -39,8 +43,12 @@ class ShardRunner(ModelRunner):
             os._exit(0)
 
     def follow(self) -> NoReturn:
+        memory = self.pool_memory()
         while True:
-            self.submit(self._group.share())
+            if isinstance(order := self._group.share(), ShardCopy):
+                memory.take_part(order)
+                continue
+            self.submit(order)
             self.sample(Draws())
             # One step behind, as rank 0 is, so that the device always has the next one.
             if len(self._flights) > 1:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tokenloom.v1 import common_pb2
-from tokenloom_common.failures import RequestError
+from tokenloom_common.failures import RequestError, StartupError
+from tokenloom_executor.cache.tiers.memory import PoolMemory
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
 
 if TYPE_CHECKING:
@@ -49,6 +50,10 @@ class Runner(ABC):
             refusal: Future[Lease] = Future()
             refusal.set_exception(error)
             return refusal
+
+    def pool_memory(self) -> PoolMemory:
+        """For the cache's tiers. Called at most once."""
+        raise StartupError("--kv-host-megabytes and --kv-store need a model that has a KV cache")
 
     @abstractmethod
     def submit(self, plan: Plan) -> None: ...

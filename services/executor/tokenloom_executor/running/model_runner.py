@@ -13,6 +13,7 @@ from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import Int32s, Mirror, indices
 from tokenloom_executor.running.interface import ModelFacts, Runner
 from tokenloom_executor.running.kv_cache import KvCache
+from tokenloom_executor.running.pool_memory import TensorMemory
 from tokenloom_executor.running.recurrent_states import RecurrentStates
 from tokenloom_executor.running.side_work import SideWork
 from tokenloom_executor.running.staging import BatchStaging, DrawStaging
@@ -66,6 +67,12 @@ class ModelRunner(Runner):
         self._flights: deque[_InFlight] = deque()
         # Recordings point at this runner's buffers, and another runner may share the kernel set.
         self._key = object()
+
+    def pool_memory(self) -> TensorMemory:
+        return TensorMemory(*self._pool_tensors())
+
+    def _pool_tensors(self) -> tuple[Tensor, Tensor | None]:
+        return self._cache.tensor, self._recurrent.tensor if self._recurrent else None
 
     def submit(self, plan: Plan) -> None:
         for edit in plan.edits:

@@ -63,6 +63,11 @@ class Job(ABC, Generic[Part]):
         return False
 
     @property
+    def restoring(self) -> bool:
+        """Whether it has been admitted, and is waiting for pages from a tier."""
+        return False
+
+    @property
     def answering(self) -> bool:
         """Whether it has produced anything yet."""
         return False

@@ -229,6 +229,8 @@ class Scheduler:
                     continue
                 if holdings:
                     holdings.add(job)
+            if job.restoring:
+                continue
             rows, draws = step.rows_left, step.draws_left
             self._plan_each(step, [job])
             if not (job.done or job.prefilling):

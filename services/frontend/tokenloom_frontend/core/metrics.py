@@ -27,8 +27,16 @@ _EXECUTOR_COUNTERS = {
     "steps": "Forward passes.",
     "computed_tokens": "Rows that the model ran.",
     "preemptions": "Sequences that lost their pages, to be computed again.",
+    "restored_tokens": "Tokens whose KV came from host memory or the store.",
     "drafted_tokens": "Tokens that were drafted.",
     "accepted_tokens": "Drafted tokens that the model went on to draw.",
+}
+_TIER_COUNTERS = {
+    "hits": "Blocks and recurrent states that a tier gave back.",
+    "read_bytes": "Bytes that it gave back.",
+    "written_bytes": "Bytes that it took.",
+    "errors": "Its operations that failed or were late, and its damaged records.",
+    "dropped_writes": "Blocks and recurrent states that it was too slow, or unable, to take.",
 }
 _EXECUTOR_HISTOGRAMS = {
     "queue_seconds": "From a sequence's arrival to its first step.",
@@ -105,6 +113,12 @@ def _executor_metrics(answers: list[executor_pb2.GetStatsResponse]) -> Iterator[
         for labels, answer in labelled:
             family.add_metric(labels, getattr(answer if hasattr(answer, name) else answer.stats, name))
         yield family
+    for name, meaning in _TIER_COUNTERS.items():
+        by_tier = CounterMetricFamily(f"tokenloom_executor_tier_{name}", meaning, labels=[*_LABELS, "tier"])
+        for labels, answer in labelled:
+            for tier in answer.tiers:
+                by_tier.add_metric([*labels, tier.name], getattr(tier, name))
+        yield by_tier
     for name, meaning in _EXECUTOR_HISTOGRAMS.items():
         histograms = HistogramMetricFamily(f"tokenloom_executor_{name}", meaning, labels=_LABELS)
         for labels, answer in labelled:
