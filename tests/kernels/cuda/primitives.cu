@@ -3,7 +3,8 @@
 
 // `a` and `b` are 16 x 16.
 KERNEL primitives(const Vector* a, const Vector* b, const float* x, Half* copied, int* fragments,
-                  float* products, Half* rounded, float* widened, float* powers, int* shuffled) {
+                  float* products, Half* rounded, float* widened, float* powers, int* shuffled,
+                  Half* fused, int* bits) {
   Vector(&tiles)[3][16][2] = dynamic_shared<Vector[3][16][2]>();
   int row = lane() / 2, column = lane() % 2, g = lane() / 4, t = lane() % 4;
   copy_async(&tiles[0][row][column], a + lane(), true);
@@ -31,4 +32,12 @@ KERNEL primitives(const Vector* a, const Vector* b, const float* x, Half* copied
   widened[lane()] = widen(narrow(x[lane()]));
   powers[lane()] = fast_exp2(x[lane()]);
   shuffled[lane()] = shuffle(10 * lane(), (lane() + 5) % WARP);
+
+  const u32 *first = a->pairs, *second = b->pairs;
+  u32* results = reinterpret_cast<u32*>(fused);
+  results[lane()] = fma_pairs(first[lane()], second[lane()], first[WARP + lane()]);
+  // Subnormals, times 1024.
+  results[WARP + lane()] = multiply_pairs(twice(lane()), narrow_pair(1024.0f, -1024.0f));
+  bits[lane()] = mask_and_set(0x01010101 * lane(), 0x000f000f, 0x43004300);
+  bits[WARP + lane()] = __byte_perm(0x13121110, 0x17161514, 0x0700 + lane() % 8);
 }

@@ -34,6 +34,8 @@ def ran(gpu, dtype):
         "widened": launch.empty(32, dtype=torch.float32),
         "powers": launch.empty(32, dtype=torch.float32),
         "shuffled": launch.empty(32, dtype=torch.int32),
+        "fused": launch.empty(2, 64),
+        "bits": launch.empty(2, 32, dtype=torch.int32),
     }
     launch(Program("primitives", 32, 3 * 512), (1,), *tensors.values())
     return SimpleNamespace(**{name: tensor.cpu() for name, tensor in tensors.items()})
@@ -67,3 +69,15 @@ def test_powers_of_two_are_close_and_exact_at_the_ends(ran):
 
 def test_a_shuffle_reads_the_named_lane(ran):
     assert ran.shuffled.tolist() == [10 * ((lane + 5) % 32) for lane in range(32)]
+
+
+def test_packed_arithmetic_rounds_once_and_keeps_subnormals(ran, dtype):
+    a, b = ran.a.flatten().float(), ran.b.flatten().float()
+    assert torch.equal(ran.fused[0], (a[:64] * b[:64] + a[64:128]).to(dtype))
+    subnormals = torch.arange(32, dtype=torch.int16).view(dtype).double()
+    assert torch.equal(ran.fused[1].view(32, 2).double(), subnormals[:, None] * torch.tensor([1024, -1024]))
+
+
+def test_bits_are_masked_and_bytes_picked(ran):
+    assert ran.bits[0].tolist() == [(0x4300 + lane % 16) * 0x10001 for lane in range(32)]
+    assert ran.bits[1].tolist() == [0x10171010 + lane % 8 for lane in range(32)]

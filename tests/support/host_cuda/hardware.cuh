@@ -18,11 +18,21 @@ extern "C" float fabsf(float), logf(float), log1pf(float);
 // Fibers switch only at barriers and warp operations.
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline void atomicOr(int* at, int value) { *at |= value; }
+inline void __threadfence() {}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+  if (selectors & 0x8888) host_fail("a byte selector is above 7");
+  unsigned long bytes = (unsigned long)high << 32 | low, result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
 
 inline float widen_float16(unsigned short bits) { return host_widen_float16(bits); }
 inline unsigned narrow_pair(float low, float high) {
   return host_narrow(low, BF16) | host_narrow(high, BF16) << 16;
 }
+inline unsigned fma_pairs(unsigned a, unsigned b, unsigned c) { return host_fma_pairs(a, b, c, BF16); }
+inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned bits) { return (word & mask) | bits; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline unsigned shuffle_word(unsigned word, int source) { return host_shuffle(word, source); }
 template <class T> T& static_shared() { return *static_cast<T*>(host_shared(sizeof(T), false)); }

@@ -91,16 +91,18 @@ void load_matrices(Fiber* lanes, bool transposed) {
                      : element(matrix, g, 2 * t) | element(matrix, g, 2 * t + 1) << 16;
 }
 
-void multiply_add(Fiber* lanes, bool bf16) {
+[[gnu::always_inline]] inline float widen_half(unsigned pair, int which, bool bf16) {
   static const std::vector<float> float16s = [] {
     std::vector<float> table(1 << 16);
     for (int bits = 0; bits < 1 << 16; ++bits) table[bits] = host_widen_float16(bits);
     return table;
   }();
-  auto half = [&](unsigned pair, int which) {
-    unsigned bits = pair >> 16 * which & 0xffff;
-    return bf16 ? __builtin_bit_cast(float, bits << 16) : float16s[bits];
-  };
+  unsigned bits = pair >> 16 * which & 0xffff;
+  return bf16 ? __builtin_bit_cast(float, bits << 16) : float16s[bits];
+}
+
+void multiply_add(Fiber* lanes, bool bf16) {
+  auto half = [&](unsigned pair, int which) { return widen_half(pair, which, bf16); };
   float a[16][16], b[16][8], product[16][8] = {};
   for (int lane = 0; lane < WARP; ++lane)
     for (int i = 0, g = lane / 4, t = lane % 4; i < 2; ++i) {
@@ -210,6 +212,19 @@ void host_load_matrices(unsigned* m, const void* row, bool transposed) {
 void host_multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, bool bf16) {
   current->input = a, current->output = c, current->word = b0, current->other_word = b1;
   pause_at(bf16 ? MULTIPLY_BF16 : MULTIPLY_F16);
+}
+
+unsigned host_fma_pairs(unsigned a, unsigned b, unsigned c, bool bf16) {
+  unsigned pair = 0;
+  for (int i = 0; i < 2; ++i) {
+    double exact = (double)widen_half(a, i, bf16) * widen_half(b, i, bf16) + widen_half(c, i, bf16);
+    // Rounded to an odd float, so that the second rounding sees no false tie.
+    float near = exact;
+    unsigned bits = __builtin_bit_cast(unsigned, near);
+    if (near != exact && bits % 2 == 0) bits += __builtin_fabs(exact) > __builtin_fabs(near) ? 1 : -1;
+    pair |= (unsigned)host_narrow(__builtin_bit_cast(float, bits), bf16) << 16 * i;
+  }
+  return pair;
 }
 
 float host_widen_float16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }

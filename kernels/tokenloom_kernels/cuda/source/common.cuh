@@ -52,6 +52,12 @@ DEVICE Vector narrow(const float (&values)[8]) {
   return vector;
 }
 
+DEVICE constexpr u32 twice(u32 half) { return half * 0x10001u; }
+
+// Adding -0 keeps the sign of a zero.
+DEVICE u32 multiply_pairs(u32 a, u32 b) { return fma_pairs(a, b, twice(0x8000)); }
+DEVICE u32 add_pairs(u32 a, u32 b) { return fma_pairs(a, twice(BF16 ? 0x3f80 : 0x3c00), b); }
+
 DEVICE int shuffle(int x, int source) { return shuffle_word(x, source); }
 DEVICE float shuffle(float x, int source) {
   return __uint_as_float(shuffle_word(__float_as_uint(x), source));

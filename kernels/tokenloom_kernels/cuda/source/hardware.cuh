@@ -21,6 +21,20 @@ DEVICE unsigned narrow_pair(float low, float high) {
   return pair;
 }
 
+// a * b + c for two pairs of Halves, rounded once. Subnormals are kept.
+DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
+  unsigned pair;
+  asm("fma.rn." HALF_TYPE "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// (word & mask) | bits. With two constants, the compiler would make two instructions of it.
+DEVICE unsigned mask_and_set(unsigned word, unsigned mask, unsigned bits) {
+  unsigned result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
 DEVICE float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
