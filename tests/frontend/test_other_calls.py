@@ -113,7 +113,7 @@ def test_a_session_is_read_only_so_far_ahead_and_answered_in_full(service, execu
     assert embedding.result().embeddings
 
 
-@pytest.mark.parametrize("ending", ["CANCELLED", "CLOSED", "EXECUTOR_LOST"])
+@pytest.mark.parametrize("ending", ["CANCELLED", "CLOSED"])
 def test_a_session_ends_with_the_reason_and_is_freed(service, executor, ending):
     requests = queue.SimpleQueue()
     requests.put(*numbered(1))
@@ -121,8 +121,6 @@ def test_a_session_ends_with_the_reason_and_is_freed(service, executor, ending):
     assert next(stream).id == 1
     if ending == "CANCELLED":
         stream.cancel()
-    elif ending == "EXECUTOR_LOST":
-        executor.drop_links()
     else:
         executor.end_sessions(RequestError(ending, "an operator closed it"))
     assert read_all(stream) == ([], ending)

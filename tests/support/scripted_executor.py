@@ -79,6 +79,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
             hidden_size=hidden_size,
             reproducible=True,
             max_batch_tokens=512,
+            page_size=16,
             fingerprints=[fingerprint],
             limits=pb.Limits(max_top_logprobs=max_top_logprobs),
         )

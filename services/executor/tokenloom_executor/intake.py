@@ -22,9 +22,8 @@ from tokenloom_executor.jobs.scoring import ScoreWork
 from tokenloom_executor.link import FrontendLink
 from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record, has_penalties, pack_bias
+from tokenloom_executor.session_intake import receive_sessions
 from tokenloom_executor.sessions.registry import SessionRegistry
-from tokenloom_executor.sessions.session import ServedSession
-from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.speculation.generation import SpeculativeJob
 from tokenloom_executor.speculation.speculator import Speculator
 
@@ -68,17 +67,7 @@ class Intake:
             )
             link.work[embedding.id] = embed
             self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
-        for new in message.new_sessions:
-            tenant, shared = new.tenant, self.sessions.shared
-            shared.pages_of(tenant.name).limit = (
-                tenant.session_pages if tenant.HasField("session_pages") else None
-            )
-            state = SessionState(shared, new.name, tenant.name, tenant.weight or 1.0, link.token_range)
-            link.work[new.id] = ServedSession(new.id, state, link.results, self.sessions)
-        for entry in message.session_requests:
-            if isinstance(work := link.work.get(entry.session_id), ServedSession):
-                refusal = RequestError.from_failure(entry.refusal) if entry.HasField("refusal") else None
-                work.receive(entry.request, refusal)
+        receive_sessions(self.sessions, link, message)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
             if isinstance(work := link.work.get(sequence_id), GenerationJob):
                 work.grant(credit)

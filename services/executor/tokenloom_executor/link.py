@@ -42,9 +42,9 @@ class FrontendLink:
         if not (results.token_ids or results.ended or results.session_responses):
             return
         response = executor_pb2.LinkResponse()
-        for session_id, answer in results.session_responses:
-            response.step.session_responses.add(session_id=session_id, response=answer)
-            if answer.ByteSize() > _LARGE_BYTES:
+        for answer in results.session_responses:
+            response.step.session_responses.add(**answer._asdict())
+            if answer.response.ByteSize() > _LARGE_BYTES:
                 self.send(response)
                 response = executor_pb2.LinkResponse()
         step = response.step

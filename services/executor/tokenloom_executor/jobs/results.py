@@ -16,6 +16,16 @@ class Logprobs(NamedTuple):
     top_logprobs: list[float]
 
 
+class SessionResult(NamedTuple):
+    """The fields of the link's SessionResponse."""
+
+    session_id: int
+    response: session_pb2.OpenResponse
+    serial: int
+    order: int
+    snapshot_id: bytes
+
+
 @dataclass
 class Results:
     """Work is named by the id that the frontend gave it."""
@@ -27,7 +37,7 @@ class Results:
     token_ids: list[int] = field(default_factory=list)
     # By place in `token_ids`.
     logprobs: dict[int, Logprobs] = field(default_factory=dict)
-    session_responses: list[tuple[int, session_pb2.OpenResponse]] = field(default_factory=list)
+    session_responses: list[SessionResult] = field(default_factory=list)
     # Work that isn't aborted ends exactly once.
     ended: dict[int, Ending] = field(default_factory=dict)
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import structlog
 
@@ -31,13 +31,23 @@ class OwningQueue(Protocol):
     def fail(self, error: RequestError) -> None: ...
 
 
+class Envelope(NamedTuple):
+    """What the frontend says about a request."""
+
+    serial: int
+    # If it replays an import: the snapshot that it must find.
+    snapshot_id: bytes
+
+
 class Command:
-    def __init__(self, queue: OwningQueue, message: session_pb2.OpenRequest) -> None:
+    def __init__(self, queue: OwningQueue, message: session_pb2.OpenRequest, envelope: Envelope) -> None:
         self.queue = queue
         self.session = queue.session
-        self.message = message
+        self.message, self.envelope = message, envelope
         self.size = message.ByteSize()
         self.response = session_pb2.OpenResponse(id=message.id)
+        # For the frontend's log: its place in the order in which requests started, and what it imported.
+        self.order, self.snapshot_id = 0, b""
         self.changes = Transaction(queue.number)
         # Found on arrival, and reported in the request's turn.
         self.refusal: RequestError | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tokenloom.v1 import session_pb2
-from tokenloom_common.failures import bad_field
+from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_executor.cache.resources import Resource
 from tokenloom_executor.sessions.command import Command
 from tokenloom_executor.sessions.transaction import HandleTable, require_distinct
@@ -60,6 +60,9 @@ def export_snapshot(command: Command) -> None:
 def import_snapshot(command: Command) -> None:
     session, request, field = command.session, command.message.import_snapshot, "import_snapshot.first_handle"
     snapshot = session.shared.snapshots.find(session.tenant, request.name, "import_snapshot.name")
+    if command.envelope.snapshot_id not in (b"", snapshot.id):
+        raise RequestError("SNAPSHOT", f"the snapshot {request.name!r} has been replaced by another")
+    command.snapshot_id = snapshot.id
     handles = range(request.first_handle, request.first_handle + len(snapshot.resources))
     if handles.stop > 1 << 32:
         raise bad_field(field, f"leaves no room below 2^32 for the snapshot's {len(handles)} handles")

@@ -37,7 +37,14 @@ class Output(ABC):
     def take(self, step_output: StepOutput) -> None: ...
 
 
-class Sample(Output):
+class DrawnToken:
+    """What `last_sampled` reads: an index among a step's draws, and the token once that step has retired."""
+
+    draw = 0
+    token: int | None = None
+
+
+class Sample(Output, DrawnToken):
     def __init__(
         self,
         row: int,
@@ -65,9 +72,6 @@ class Sample(Output):
         record = _record(settings.SerializeToString(), token_range.count, 0)
         self.spec = DrawSpec(record, sampling.pack_bias(request.logit_bias, token_range))
         self._position = position
-        # Its index among its step's draws, and then its token, once that step has retired.
-        self.draw = 0
-        self.token: int | None = None
 
     def add(self, step: Step, state: int) -> None:
         assert self.spec
@@ -87,7 +91,14 @@ class Samples(NamedTuple):
     """How many samples a queue has drawn, and the last of them."""
 
     drawn: int
-    last: Sample | None
+    last: DrawnToken | None
+
+    @classmethod
+    def after(cls, drawn: int, token: int) -> "Samples":
+        """Those that another executor drew."""
+        last = DrawnToken()
+        last.token = token
+        return cls(drawn, last if drawn else None)
 
 
 def top_k_of(request: session_pb2.DistributionSpec, token_range: TokenRange) -> int:

@@ -10,7 +10,7 @@ from tokenloom_common.field_checks import check_ids
 from tokenloom_executor.cache.resources import Resource
 from tokenloom_executor.scheduling.plan import Limits
 from tokenloom_executor.sessions.command import Command
-from tokenloom_executor.sessions.outputs import Sample
+from tokenloom_executor.sessions.outputs import DrawnToken
 from tokenloom_executor.sessions.transaction import MAX_HANDLES, bounded, require_distinct, unwritten
 from tokenloom_executor.sessions.transfers import written_embeddings
 from tokenloom_kernels.layout import PAGE_SIZE
@@ -24,7 +24,7 @@ class PassRows:
     # A row's token is 0 if `states` or `sampled` gives its input.
     tokens: list[int] = field(default_factory=list)
     states: dict[int, int] = field(default_factory=dict)
-    sampled: dict[int, Sample] = field(default_factory=dict)
+    sampled: dict[int, DrawnToken] = field(default_factory=dict)
     first_slot: int = 0
     # These two are empty, or have an entry for each row.
     positions: list[int] = field(default_factory=list)

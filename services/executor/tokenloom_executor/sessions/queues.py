@@ -66,6 +66,7 @@ class CommandQueue:
             self.waiting.popleft().release()
             self._refuse(command, as_failure(error))
             return True
+        command.order = next(self.session.order)
         self.started.append(self.waiting.popleft())
         if command.job is not None:
             command.job.previous, self._last_job = last, command.job
@@ -87,7 +88,7 @@ class CommandQueue:
         first, *later = self.take_back()
         self._refuse(first, error)
         # They wait again instead of failing here, since one of them may resume the queue.
-        self.waiting.extendleft(Command(self, each.message) for each in reversed(later))
+        self.waiting.extendleft(Command(self, each.message, each.envelope) for each in reversed(later))
         if later:
             self._owner.wake(self)
 

@@ -1,14 +1,17 @@
 """One client's stream."""
 
 import time
+from collections.abc import Iterable
+from itertools import islice
 
 import structlog
 
 from tokenloom.v1 import common_pb2, session_pb2
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_common.field_checks import check_enum
-from tokenloom_executor.jobs.results import Results
-from tokenloom_executor.sessions.command import Command
+from tokenloom_executor.jobs.results import Results, SessionResult
+from tokenloom_executor.sessions.command import Command, Envelope
+from tokenloom_executor.sessions.outputs import Samples
 from tokenloom_executor.sessions.queues import CommandQueue
 from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.transaction import Locked
@@ -39,15 +42,32 @@ class ServedSession:
         # Queues with a request to start, the one that has waited longest first.
         self.pending: dict[CommandQueue, None] = {}
 
-    def receive(self, message: session_pb2.OpenRequest, refusal: RequestError | None = None) -> None:
-        """`refusal` is the frontend's, for a request that its tenant may not make."""
+    def restore_queues(self, queues: Iterable[tuple[int, Samples, int | None]]) -> None:
+        """Takes each one's number, its samples, and the request that halted it. No request is open."""
+        self._queues.clear()
+        for number, samples, halted_by in islice(queues, MAX_QUEUES):
+            queue = self._queues[number] = CommandQueue(self, self.state, number)
+            queue.samples, queue.halted_by = samples, halted_by
+
+    def receive(
+        self,
+        message: session_pb2.OpenRequest,
+        envelope: Envelope,
+        refusal: RequestError | None,
+        last_id: int | None,
+    ) -> None:
+        """`refusal` is the frontend's, for a request that its tenant may not make.
+
+        `last_id` is for one that is sent again after a replay: later ones may have been answered by now.
+        """
         if self not in self._registry.open:
             return
         queue = self._queues.get(message.queue) or CommandQueue(self, self.state, message.queue)
-        command = Command(queue, message)
-        command.named = message.id > self.history.last_id
+        command = Command(queue, message, envelope)
+        last_id = self.history.last_id if last_id is None else last_id
+        command.named = message.id > last_id
         try:
-            self._check(command)
+            self._check(command, last_id)
         except RequestError as error:
             command.refusal = error
         command.refusal = refusal or command.refusal
@@ -94,7 +114,9 @@ class ServedSession:
             self.history.close(response.id, error is None)
         self.unanswered -= 1
         self.last_active = time.monotonic()
-        self._results.session_responses.append((self.id, response))
+        self._results.session_responses.append(
+            SessionResult(self.id, response, command.envelope.serial, command.order, command.snapshot_id)
+        )
 
     def end(self, error: RequestError) -> None:
         self._results.ended[self.id] = error
@@ -115,9 +137,9 @@ class ServedSession:
         self._queues, self.pending = {}, {}
         log.info("session ended", session=self.state.name, **({"reason": reason} if reason else {}))
 
-    def _check(self, command: Command) -> None:
+    def _check(self, command: Command, last_id: int) -> None:
         """What depends on the order of arrival, and the fields that all requests have."""
-        message, last_id = command.message, self.history.last_id
+        message = command.message
         if message.queue not in self._queues and len(self._queues) >= MAX_QUEUES:
             raise bad_field("queue", f"is new, but a session can use at most {MAX_QUEUES} queues")
         if not command.named:
@@ -129,4 +151,4 @@ class ServedSession:
             raise bad_field("start", "can only be a session's first request")
         if message.priority:
             check_enum(message.priority, common_pb2.Priority, "priority")
-        self.history.check_known(message.after)
+        self.history.check_known(message.after, last_id)

@@ -1,7 +1,8 @@
 """Named resources that outlive their session."""
 
+import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from google.rpc import code_pb2
 
@@ -20,6 +21,8 @@ class Snapshot:
     description: session_pb2.Snapshot
     resources: list[Resource]
     expires: float
+    # Tells it from any other that ever has its name.
+    id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
 
 
 class Snapshots:

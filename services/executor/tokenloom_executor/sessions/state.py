@@ -1,5 +1,7 @@
 """What a session's commands read and change."""
 
+from itertools import count
+
 from tokenloom.v1 import common_pb2, session_pb2
 from tokenloom_common.failures import bad_field
 from tokenloom_common.settings import ExecutorSettings
@@ -54,6 +56,9 @@ class SessionState:
         self.shared, self.name, self.tenant, self.token_range = shared, name, tenant, token_range
         self.pages, self.embeddings = HandleTable(shared.pages_of(tenant)), HandleTable(shared.embeddings)
         self.history = History()
+        self.order = count(1)
+        # Whether its frontend could replay it.
+        self.logged = True
         self._weight = weight
         self._flows: dict[int, Flow] = {}
 

@@ -10,6 +10,7 @@ from tokenloom_frontend.core.call import Caller, Writer
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
 from tokenloom_frontend.core.jobs.session import Reader, SessionRelay
+from tokenloom_frontend.core.replay.log import LogBudget
 from tokenloom_frontend.executors.peer import Peer
 
 
@@ -17,6 +18,7 @@ class SessionCalls:
     def __init__(self, catalog: Catalog, gate: Gate) -> None:
         self._catalog = catalog
         self._gate = gate
+        self._logs = LogBudget()
 
     async def open(self, reader: Reader, caller: Caller, writer: Writer) -> None:
         with self._gate.admit(caller, "Open") as call:
@@ -36,7 +38,8 @@ class SessionCalls:
             )
             first = [request]
             del request
-            await SessionRelay(call, peer.bulk).run(first, partial(self._read_next, reader, caller), writer)
+            relay = SessionRelay(call, model, peer, self._logs)
+            await relay.run(first, partial(self._read_next, reader, caller), writer)
 
     async def _read_next(self, reader: Reader, caller: Caller) -> session_pb2.OpenRequest | None:
         """A session can last for ever, so it must not outlive its token."""

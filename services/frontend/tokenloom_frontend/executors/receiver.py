@@ -1,6 +1,6 @@
 """Hands each part of an executor's Step to the request that it concerns."""
 
-from tokenloom.v1 import inference_pb2, session_pb2
+from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError
 
@@ -20,7 +20,7 @@ class Receiver:
     def answered(self, answer: executor_pb2.Answer) -> None:
         """A scoring or an embedding has ended."""
 
-    def responded(self, response: session_pb2.OpenResponse) -> None:
+    def responded(self, answer: executor_pb2.SessionResponse) -> None:
         """A session has answered one request."""
 
     def failed(self, error: RequestError) -> None:
@@ -54,7 +54,7 @@ def deliver(step: executor_pb2.Step, receivers: dict[int, Receiver], now: float)
                 receiver.answered(answer)
     for response in step.session_responses:
         if receiver := find(response.session_id):
-            receiver.responded(response.response)
+            receiver.responded(response)
     for end in step.session_ends:
         if receiver := receivers.pop(end.session_id, None):
             receiver.failed(RequestError.from_failure(end.failure))
