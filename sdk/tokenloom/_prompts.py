@@ -2,8 +2,10 @@
 
 import base64
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -93,6 +95,11 @@ def _content_part(part: Any) -> inference_pb2.ContentPart:
     match {"text": part} if isinstance(part, str) else fields_of(part):
         case {"text": text} | {"refusal": text}:
             return filled(inference_pb2.ContentPart, {"text": text})
+        case {"image": os.PathLike() as path}:
+            return inference_pb2.ContentPart(image=Path(os.fsdecode(path)).read_bytes())
+        case {"image": str()}:
+            with at(".image"):
+                raise TypeError("expected a file's bytes or a pathlib.Path, not a string")
         case {"image": image}:
             return filled(inference_pb2.ContentPart, {"image": image})
         case {"image_url": {"url": url} | url}:

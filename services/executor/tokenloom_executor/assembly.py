@@ -100,7 +100,9 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
 def _load_draft(settings: ExecutorSettings, kernels: Kernels, model: Model) -> Model | None:
     if settings.speculate in (None, "ngram"):
         return None
-    draft = load_checked(replace(settings, model=str(settings.speculate), revision=None), kernels)
+    draft = load_checked(
+        replace(settings, model=str(settings.speculate), revision=None, text_only=True), kernels
+    )
     ours, theirs = model.embedding.vocab_size, draft.embedding.vocab_size
     # Models with one tokenizer may still pad their output layers differently.
     if abs(theirs - ours) > ours // 100:

@@ -1,7 +1,7 @@
 """Turns what frontends send into jobs. Runs on the engine's thread."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from tokenloom_executor.cache.keys import PrefixKeys
 from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.constraints.grammars import is_constrained
 from tokenloom_executor.engine import Engine
+from tokenloom_executor.image_intake import take_images
 from tokenloom_executor.jobs.embedding import EmbedWork
 from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams
 from tokenloom_executor.jobs.request import Request, token_array
@@ -51,13 +52,15 @@ class Intake:
         link.hang_up()
 
     def receive(self, link: FrontendLink, message: executor_pb2.LinkRequest) -> None:
+        link.pixels.extend(message.pixels)
         for generation in message.generations:
             self._generate(link, generation)
         for scoring in message.scorings:
             request, prompt = self._new_request(link, scoring, "executor.score"), token_array(scoring.prompt)
             score = ScoreWork(request, scoring.id, prompt, scoring.continuations, scoring.top_logprobs)
             link.work[scoring.id] = score
-            self._with_adapter(request, scoring.adapter, scoring.cache_scope, score.start)
+            if self._take_images(link, request, scoring.crops):
+                self._with_adapter(request, scoring.adapter, scoring.cache_scope, score.start)
         for embedding in message.embeddings:
             request = self._new_request(link, embedding, "executor.embed")
             by_mean = embedding.pooling == inference_pb2.POOLING_MEAN
@@ -106,6 +109,8 @@ class Intake:
             link.work[sequence.id] = job
             job.grant(sequence.credit)
             jobs.append(job)
+        if not self._take_images(link, request, message.crops):
+            return
 
         def start(constraint: Constraint | None) -> None:
             for job in jobs:
@@ -122,6 +127,16 @@ class Intake:
         else:
             load_adapter()
 
+    def _take_images(
+        self, link: FrontendLink, request: Request, crops: Sequence[executor_pb2.ImageCrop]
+    ) -> bool:
+        """False if they have failed the request."""
+        try:
+            request.images = take_images(crops, link.pixels, request.scheduler) if crops else None
+        except RequestError as error:
+            request.fail(error)
+        return request.error is None
+
     def _with_adapter(
         self, request: Request, adapter: common_pb2.Adapter, scope: bytes, start: Callable[[], None]
     ) -> None:
@@ -131,7 +146,13 @@ class Intake:
             if lease:
                 request.adapter_slot = lease.slot
                 request.cleanups.append(lease.release)
-            request.keys = PrefixKeys.start(self._identity + scope, lease.digest if lease else b"")
+            digest, crops = lease.digest if lease else b"", []
+            if images := request.images:
+                images.scope, crops = (
+                    scope + digest,
+                    [(each.slots.start, each.digest) for each in images.crops],
+                )
+            request.keys = PrefixKeys.start(self._identity + scope, digest, crops)
             start()
 
         if adapter.name:

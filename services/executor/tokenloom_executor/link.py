@@ -1,6 +1,7 @@
 """The executor's end of one frontend's stream, and the only writer of its results."""
 
 import queue
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -30,6 +31,8 @@ class FrontendLink:
         # All that the frontend has started and not yet heard the end of, by id.
         self.work: dict[int, GenerationJob | ScoreWork | EmbedWork | ServedSession] = {}
         self.results = Results()
+        # Those that have come ahead of their work.
+        self.pixels: deque[bytes] = deque()
         self._outbox: queue.SimpleQueue[executor_pb2.LinkResponse | None] = queue.SimpleQueue()
 
     @cached_property

@@ -103,6 +103,8 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         try:
             if request.HasField("clear_prefix_cache"):
                 self._clear_prefix_cache(context)
+                if features := engine.scheduler.features:
+                    engine.call(features.forget_unheld)
             elif request.HasField("close_session"):
                 engine.call(partial(self._intake.sessions.close, request.close_session.id))
             elif request.HasField("derive_adapter"):
@@ -155,6 +157,7 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         runner = self._engine.runner
         welcome = pb.Welcome(protocol_version=PROTOCOL_VERSION, arithmetic=runner.facts.arithmetic)
         model, limits = welcome.model, runner.limits
+        welcome.reads_images = limits.tower is not None
         model.fingerprints.append(runner.facts.fingerprint)
         model.name, model.reproducible = self._model_name, runner.facts.reproducible
         model.context_length, model.max_batch_tokens = limits.context_length, limits.rows

@@ -132,4 +132,4 @@ def _surely_targeted(config: _PeftConfig, sites: Mapping[str, Site]) -> list[str
     if not isinstance(targets, list) or (config.layers_to_transform, config.exclude_modules) != (None, None):
         return []
     endings = tuple(f".{bare_name(str(target))}" for target in targets)
-    return [name for name in sites if f".{name}".endswith(endings)]
+    return [name for name, site in sites.items() if f".{name}".endswith(endings) and not site.optional]

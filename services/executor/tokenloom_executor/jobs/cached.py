@@ -62,7 +62,8 @@ class CachedJob(Job[Progress]):
         self.cache.on_restored = self._restored
         if recurrent := limits.recurrent:
             self.state_blocks = recurrent.state_pages * limits.layout.groups
-        if self.cache.could_fit(tokens := max(self.length, self.flow.promised_tokens)):
+        tokens, images = max(self.length, self.flow.promised_tokens), self.request.images
+        if self.cache.could_fit(tokens, images.extra_blocks(limits.layout, tokens) if images else 0):
             self.request.scheduler.add(self)
         else:
             pool = self.request.scheduler.cache
@@ -79,7 +80,9 @@ class CachedJob(Job[Progress]):
 
     @property
     def starved(self) -> bool:
-        return self.cache.capacity <= self.planned < self.allowed_length - 1 and not self.cache.can_grow
+        images = self.request.images
+        end = images.reach(self.planned) if images else self.planned + 1
+        return self.cache.capacity < end < self.allowed_length and not self.cache.can_grow
 
     @property
     def blocks(self) -> int:
@@ -125,9 +128,14 @@ class CachedJob(Job[Progress]):
             state, copies = repeat
             step.copy_blocks(copies)
             first, self.repeating, room = self.add_outputs(step, state, start - 1, 1), False, room - 1
-        if (end := min(end, outputs_start + room)) <= start:
-            return None if first is None else (first, start)
+        end, images, pieces = min(end, outputs_start + room), self.request.images, len(step.plan.tower_pieces)
+        if images:
+            end = images.prepare(self, step, range(start, end), self.request.adapter_slot, cache.grow)
+        if end <= start:
+            return None if first is None and pieces == len(step.plan.tower_pieces) else (first or 0, start)
         state = step.add_pass(self.tokens[start:end], start, cache, self.request.adapter_slot)
+        if images:
+            images.finish_pass(step, range(start, end))
         if cache.states:
             step.add_recurrence(cache.states.advance(start, end, len(self.tokens)))
         if start < self.prompt_length <= end:
@@ -156,6 +164,8 @@ class CachedJob(Job[Progress]):
 
     def evict(self) -> None:
         self.cache.free()
+        if self.request.images:
+            self.request.images.features.release(self)
         self.planned = self.computed = 0
 
     def fail(self, error: RequestError) -> None:

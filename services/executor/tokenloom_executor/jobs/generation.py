@@ -99,6 +99,8 @@ class GenerationJob(CachedJob):
         draw = step.add_decode(token, self._draw, slot, cache, self.request.adapter_slot, spec, position)
         if draw is None:
             return None
+        if self.request.images:
+            self.request.images.finish_pass(step, range(slot, end))
         if cache.states:
             step.add_recurrence(cache.states.advance(slot, end, end))
         self._draw, self.planned = draw, end

@@ -9,6 +9,7 @@ import structlog
 
 from tokenloom_common.failures import RequestError
 from tokenloom_executor.cache.keys import PrefixKeys
+from tokenloom_executor.jobs.images import PromptImages
 from tokenloom_executor.jobs.results import Results
 from tokenloom_executor.scheduling.job import AnyJob, Flow
 from tokenloom_executor.scheduling.sampling import TokenRange
@@ -30,6 +31,7 @@ class Request:
     flow: Flow
     # Those that have not closed, with the id that each reports under.
     jobs: dict[AnyJob, int] = field(default_factory=dict)
+    images: PromptImages | None = None
     # These two are set once any adapter has loaded, before the jobs start.
     adapter_slot: int = 0
     keys: PrefixKeys = field(init=False)

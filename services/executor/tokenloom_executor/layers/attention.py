@@ -83,6 +83,10 @@ class Attention(PagedAttention):
         self.kernels.rotate_and_store(qkv, rotary_table, cache, batch, heads, norms)
         queries = qkv[:, : heads.query_columns]
         result = self.kernels.attend(queries, cache, batch, heads, self._sinks)
+        for rows, own, window in step.two_way.get(self, ()):
+            result[rows] = self.kernels.attend(
+                queries[rows], cache, own, replace(heads, window=window), self._sinks
+            )
         if heads.spaced:
             gates = torch.unflatten(queries, 1, (heads.queries, -1))[..., heads.size :]
             result = self.kernels.gate(result, gates, Activation.SIGMOID)

@@ -5,7 +5,7 @@ from its headers. `load` then reads the weights. Calling a layer may only use th
 because the set records the step once and replays it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -56,9 +56,20 @@ class LayerCache(NamedTuple):
     rotary_table: Tensor | None
 
 
+class TwoWayRows(NamedTuple):
+    """Rows of an image that also attend to each other, with the batch and the window that let them."""
+
+    rows: slice
+    batch: Batch
+    window: int | None
+
+
 class StepContext(NamedTuple):
     batch: Batch
     # By attention layer.
     caches: Mapping[Any, LayerCache]
     # By recurrent layer: its part of every state.
     states: Mapping[Any, Tensor] = {}
+    # Only in a step with images. By attention layer, and what to add to each of the first layers' outputs.
+    two_way: Mapping[Any, Sequence[TwoWayRows]] = {}
+    deep_features: Sequence[Tensor] = ()

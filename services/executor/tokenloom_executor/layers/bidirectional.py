@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from tokenloom_executor.layers.base import Layer, Scope
+from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.layers.linear import Linear, by_name
 from tokenloom_kernels.interface import Heads
 
@@ -38,13 +38,21 @@ class BidirectionalAttention(Layer):
     ) -> Tensor:
         return self.attend(self.project(x, rotary, positions), starts)
 
-    def project(self, x: Tensor, rotary: Tensor | None = None, positions: Tensor | None = None) -> Tensor:
+    def project(
+        self,
+        x: Tensor,
+        rotary: Tensor | None = None,
+        positions: Tensor | None = None,
+        step: StepContext | None = None,
+    ) -> Tensor:
         """Each row's queries, keys and values, which depend on no other row."""
-        qkv, heads = self._qkv(x), self.heads
+        qkv, heads = self._qkv(x, step), self.heads
         if rotary is not None:
             turning = qkv[:, : (heads.queries + heads.keys) * heads.size]
             self.kernels.rotate(turning, heads.size, rotary, positions)
         return qkv
 
-    def attend(self, qkv: Tensor, starts: Tensor, rows: range | None = None) -> Tensor:
-        return self._output(self.kernels.attend_both_ways(qkv, starts, self.heads, rows))
+    def attend(
+        self, qkv: Tensor, starts: Tensor, rows: range | None = None, step: StepContext | None = None
+    ) -> Tensor:
+        return self._output(self.kernels.attend_both_ways(qkv, starts, self.heads, rows), step)

@@ -18,6 +18,8 @@ class Site(NamedTuple):
     number: int
     inputs: int
     outputs: int
+    # In a vision tower, which an adapter for the language model alone leaves out.
+    optional: bool = False
 
 
 class Linear(Layer):

@@ -1,4 +1,4 @@
-"""Gemma 3 for text: norms on both sides of each block, and local layers with their own rotary base."""
+"""Gemma 3: norms on both sides of each block, and local layers with their own rotary base."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from tokenloom_executor.layers.mlp import ActivationName
 from tokenloom_executor.layers.rotary import RopeConfig
 from tokenloom_executor.models.config import Section, WindowedConfig
 from tokenloom_executor.models.model import Model
+from tokenloom_executor.models.vision.siglip import Gemma3Tower
 from tokenloom_executor.weights.config import Count, LayerCount, Length, Positive
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
 from tokenloom_kernels.interface import Heads
@@ -59,7 +60,8 @@ def _from_gguf(values: dict[str, Any]) -> dict[str, Any]:
 class Gemma3(Model):
     config_class = Gemma3Config
     gguf = GgufDialect("gemma3", norm_offset=1.0, adjust=_from_gguf)
-    unused_tensors = r"^(vision_tower|multi_modal_projector)\."
+    tower_class = Gemma3Tower
+    unused_tensors = Gemma3Tower.own_tensors
     multimodal = needs_bfloat16 = True
 
     def __init__(self, scope: Scope, config: Gemma3Config) -> None:

@@ -5,6 +5,7 @@ import ctypes
 import math
 import re
 import time
+from dataclasses import replace
 from typing import Any
 
 import structlog
@@ -18,12 +19,15 @@ from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Scope
+from tokenloom_executor.layers.base import Layer
 from tokenloom_executor.models.config import ModelConfig
 from tokenloom_executor.models.identity import fingerprint
 from tokenloom_executor.models.memory import require_room
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.pooling import pools_by_mean
 from tokenloom_executor.models.registry import FAMILIES
+from tokenloom_executor.models.tower_loading import add_tower
+from tokenloom_executor.models.vision.tower import VisionTower
 from tokenloom_executor.weights.checkpoint import Checkpoint
 from tokenloom_executor.weights.config import choose, reading
 from tokenloom_executor.weights.gguf_config import gguf_config
@@ -70,11 +74,11 @@ class ModelSource:
         saved_as = _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
         self.dtype = torch.bfloat16 if self.family.needs_bfloat16 else saved_as
 
-    def open_checkpoint(self) -> Checkpoint:
+    def open_checkpoint(self, tower: VisionTower | None = None) -> Checkpoint:
         if self.files.gguf:
             return (self._dialect.reader or GgufCheckpoint)(self.files.gguf, self._dialect, self._values)
         layers = (rf"^layers\.{index}\." for index in self.config.extra_layers)
-        unused = "|".join(filter(None, [_EXTRA_HEADS, self.family.unused_tensors, *layers]))
+        unused = "|".join(filter(None, [_EXTRA_HEADS, (tower or self.family).unused_tensors, *layers]))
         return SafetensorsCheckpoint(self.files, unused, self._packings)
 
 
@@ -93,6 +97,11 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
 
     random = settings.random_weights
     checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
+    tower_layers: list[Layer] = []
+    if not settings.text_only:
+        tower_layers = add_tower(model, source.files, checkpoint.skipped, settings.image_cache_megabytes)
+    if tower_layers:
+        checkpoint = source.open_checkpoint(model.tower)
     specs = [spec for layer in scope.layers for spec in layer.tensors(checkpoint)]
     checkpoint.check(specs)
     if skipped := checkpoint.skipped:
@@ -102,7 +111,7 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
     loader = WeightLoader(checkpoint, kernels, scope.shard, format)
     require_room(settings.model, specs, loader)
     try:
-        _load_layers(scope, loader)
+        _load_layers(scope, loader, set(tower_layers))
     except (MemoryError, RuntimeError) as error:
         # torch's CPU allocator raises a plain RuntimeError.
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
@@ -121,15 +130,17 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _load_layers(scope: Scope, loader: WeightLoader) -> None:
+def _load_layers(scope: Scope, loader: WeightLoader, tower_layers: set[Layer]) -> None:
     """Shows a bar on a terminal, and logs a line now and then elsewhere."""
     sizes = [sum(math.prod(spec.shape) for spec in each.tensors(loader.checkpoint)) for each in scope.layers]
+    # A tower is never held in four bits, which would save little.
+    tower_loader = replace(loader, shard=Shard(), format=loader.format and WeightFormat.Q8_0)
     console, last_line = Console(stderr=True), time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("Loading weights", total=sum(sizes))
         # The embedding comes first, while there is still room for the copies that packing it makes.
         for layer, size in zip(scope.layers, sizes, strict=True):
-            layer.load(loader)
+            layer.load(tower_loader if layer in tower_layers else loader)
             if size > _LARGE_LAYER:
                 _return_freed_memory()
             bar.advance(task, size)

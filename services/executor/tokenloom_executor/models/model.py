@@ -11,6 +11,8 @@ from tokenloom_executor.layers.attention import PagedAttention
 from tokenloom_executor.layers.linear import Linear, Site
 from tokenloom_executor.layers.recurrent import RecurrentLayer
 from tokenloom_executor.models.config import ModelConfig
+from tokenloom_executor.models.vision.tower import VisionTower
+from tokenloom_executor.scheduling.plan import TowerShape
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
 
 
@@ -25,6 +27,8 @@ class Model(ABC):
     unused_tensors: str | None = None
     # Set if some checkpoints keep the text model's settings under `text_config`.
     multimodal: ClassVar[bool] = False
+    # If the family reads images. `unused_tensors` covers the tower's, for when it isn't loaded.
+    tower_class: ClassVar[type[VisionTower] | None] = None
     # Set if activations can overflow float16. CUDA then computes in bfloat16 whatever the weights' type.
     needs_bfloat16: ClassVar[bool] = False
 
@@ -34,6 +38,8 @@ class Model(ABC):
     cache_layout: CacheLayout
     config_digest: bytes
     fingerprint: str
+    tower: VisionTower | None = None
+    tower_shape: TowerShape | None = None
     # How Embed pools when a request doesn't say: by the mean, or else by the last token.
     pools_by_mean: bool
 

@@ -1,4 +1,4 @@
-"""Qwen3.5 for text, dense or with experts: Gated DeltaNet in most layers, and gated attention in the rest."""
+"""Qwen3.5, dense or with experts: Gated DeltaNet in most layers, and gated attention in the rest."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from tokenloom_executor.layers.recurrent import GatedDeltaNet
 from tokenloom_executor.models.hybrid_config import HybridConfig, Taps
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.models.moe_config import Choices, ExpertCount, MoeConfig
+from tokenloom_executor.models.vision.qwen import Qwen35Tower
 from tokenloom_executor.weights import gguf_delta_net
 from tokenloom_executor.weights.config import Config, ConfigError, Count, Length, Positive
 from tokenloom_executor.weights.gguf_tensors import GgufDialect
@@ -100,13 +101,13 @@ _GGUF = GgufDialect(
 class Qwen35(Model):
     config_class = Qwen35Config
     gguf = _GGUF
-    unused_tensors = r"^visual\."
+    tower_class = Qwen35Tower
+    unused_tensors = Qwen35Tower.own_tensors
     multimodal = True
 
     def __init__(self, scope: Scope, config: Qwen35Config) -> None:
         super().__init__(scope, config)
         hidden, epsilon = config.hidden_size, config.rms_norm_eps
-        # A text's three rotary coordinates are all its position, so the sections make no difference.
         rotary = Rotary(config.rope(), config.head_size)
         norm = partial(RmsNorm, size=hidden, epsilon=epsilon, offset=1.0)
         attention = partial(Attention, bias=config.attention_bias, head_norm=norm, gated=True)

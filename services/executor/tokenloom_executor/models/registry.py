@@ -9,6 +9,7 @@ from tokenloom_executor.models import (
     gpt_oss,
     granite,
     granitemoe,
+    idefics3,
     lfm2,
     llama,
     mistral,
@@ -18,6 +19,7 @@ from tokenloom_executor.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from tokenloom_executor.models.model import Model
@@ -33,6 +35,7 @@ FAMILIES: dict[str, type[Model]] = {
     "gpt_oss": gpt_oss.GptOss,
     "granite": granite.Granite,
     "granitemoe": granitemoe.GraniteMoe,
+    "idefics3": idefics3.Idefics3,
     "lfm2": lfm2.Lfm2,
     "lfm2_vl": lfm2.Lfm2,
     "llama": llama.Llama,
@@ -46,5 +49,6 @@ FAMILIES: dict[str, type[Model]] = {
     "qwen3_5_moe_text": qwen3_5.Qwen35Moe,
     "qwen3_5_text": qwen3_5.Qwen35,
     "qwen3_moe": qwen3_moe.Qwen3Moe,
+    "qwen3_vl": qwen3_vl.Qwen3Vl,
     "smollm3": smollm3.SmolLm3,
 }

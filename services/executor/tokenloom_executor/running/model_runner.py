@@ -11,6 +11,7 @@ from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.identity import arithmetic
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import Int32s, Mirror, indices
+from tokenloom_executor.running.images import ImageRunner
 from tokenloom_executor.running.interface import ModelFacts, Runner
 from tokenloom_executor.running.kv_cache import KvCache
 from tokenloom_executor.running.pool_memory import TensorMemory
@@ -52,7 +53,8 @@ class ModelRunner(Runner):
         # A CUDA graph can hold an all-reduce, but a CPU recording holds only the set's own kernels.
         self._recordable = model.scope.shard.ranks == 1 or device.type == "cuda"
 
-        max_rows, max_draws = kernels.padded(limits.rows), kernels.padded(limits.draws)
+        overdraft = limits.tower.two_way_tokens if limits.tower else 0
+        max_rows, max_draws = kernels.padded(limits.rows + overdraft), kernels.padded(limits.draws)
         self._cache = KvCache(model, limits.blocks, limits.context_length)
         self._recurrent = limits.recurrent and RecurrentStates(model, limits.recurrent.states, max_rows)
         self._states = self._new_states(limits.first_row_state + max_rows)
@@ -64,6 +66,7 @@ class ModelRunner(Runner):
         self._result_rows = self._results.device.view(max_draws, _RESULT_INTS)
         self._drawn_tokens = self._result_rows[:, 0]
         self._side_work = SideWork(model, self._cache, self._states)
+        self._images = model.tower and limits.tower and ImageRunner(model.tower, limits.tower, self._cache)
         self._flights: deque[_InFlight] = deque()
         # Recordings point at this runner's buffers, and another runner may share the kernel set.
         self._key = object()
@@ -77,8 +80,15 @@ class ModelRunner(Runner):
     def submit(self, plan: Plan) -> None:
         for edit in plan.edits:
             self._side_work.edit(edit)
+        if self._images:
+            for pieces in plan.tower_pieces:
+                self._images.run(
+                    pieces, (self.adapters.table, self.adapters.memory) if self.adapters else None
+                )
         if plan.tokens:
             self._forward(plan)
+        if self._images:
+            self._images.drop(plan.dropped_features)
         if plan.saves:
             self._copy_states(self._states, plan.saves)
         reads = [self._side_work.read(read).to("cpu", non_blocking=True) for read in plan.reads]
@@ -110,6 +120,8 @@ class ModelRunner(Runner):
 
     def recover(self, error: Exception) -> bool:
         self._flights.clear()
+        if self._images:
+            self._images.drop_all()
         if self.kernels.device.type == "cuda":
             # An error that has poisoned the context is raised again here.
             torch.cuda.synchronize()
@@ -135,12 +147,14 @@ class ModelRunner(Runner):
             if plan.input_states:
                 self._copy_states(inputs, plan.input_states)
             context, rows = self._cache.context(batches), self._row_numbers[:size]
+            if self._images and plan.image_rows:
+                context = self._images.insert(plan.image_rows, inputs, context)
             hidden = self.model.forward(
                 inputs, self._recurrent.added_to(context) if self._recurrent else context
             )
             kernels.copy_rows(self._states[self.limits.first_row_state :], rows, hidden, rows)
 
-        if plan.input_states or not self._recordable:
+        if plan.input_states or plan.image_rows or not self._recordable:
             work()
         else:
             kind = batches[0].adapters is not None, batches[0].decoding

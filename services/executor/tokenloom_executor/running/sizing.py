@@ -37,6 +37,8 @@ def choose_limits(settings: ExecutorSettings, model: Model, draft: Model | None 
     models = [each for each in (model, draft) if each]
     page_bytes = sum(map(_page_bytes, models))
     free = _free_device_bytes(model, rows) if device == "cuda" else free_host_bytes()
+    if model.tower_shape and device == "cuda":
+        free -= model.tower_shape.memory_bytes
     share = CUDA_SHARE if device == "cuda" else CPU_SHARE
     # Recurrent states may take as much as pages do.
     states = choose_state_count(settings, model, page_bytes, int(free * share / (1 + share)), free)
@@ -72,7 +74,17 @@ def limits_for(
     if device.type == "cuda":
         draws = draws_within(torch.cuda.get_device_properties(device).total_memory, vocab_size)
     return Limits(
-        layout, pages, spare_states, length, vocab_size, hidden_size, rows, draws, list_space, recurrent
+        layout,
+        pages,
+        spare_states,
+        length,
+        vocab_size,
+        hidden_size,
+        rows,
+        draws,
+        list_space,
+        recurrent,
+        model.tower_shape,
     )
 
 

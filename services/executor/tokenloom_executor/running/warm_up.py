@@ -4,6 +4,7 @@ from tokenloom.v1 import common_pb2
 from tokenloom_executor.cache.manager import BlockTables
 from tokenloom_executor.cache.recurrent import Recurrence
 from tokenloom_executor.running.model_runner import ModelRunner
+from tokenloom_executor.scheduling.plan import Crop, Draws, Plan, TowerPieces
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_kernels.cuda.kernels import MAX_RECORDED_ROWS
@@ -34,6 +35,11 @@ def warm_up(runner: ModelRunner) -> None:
         record_graphs(runner)
     else:
         run_dummy_step(runner, 1)
+    if tower := runner.limits.tower:
+        crop = Crop(tower.token_side, tower.token_side, [bytes(3 * tower.token_side**2)])
+        runner.submit(Plan(tower_pieces=[TowerPieces(0, tower.pieces(1), 0, crop)], dropped_features=[0]))
+        runner.sample(Draws())
+        runner.collect()
 
 
 def record_graphs(runner: ModelRunner) -> None:

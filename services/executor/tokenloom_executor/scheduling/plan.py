@@ -15,6 +15,42 @@ from tokenloom_executor.cache.specs import CacheLayout
 
 
 @dataclass(frozen=True)
+class TowerShape:
+    """What the scheduler knows of a vision tower. `images.py` explains the words."""
+
+    # In pixels.
+    token_side: int
+    # Of every crop, if all are of one size.
+    fixed_tokens: int | None
+    # As many, if they attend to each other in both directions. A step may exceed its budget by these.
+    two_way_tokens: int
+    # Whether a crop's tokens have positions on several axes.
+    multi_axis: bool
+    # How often each band is run, and the most tokens in one.
+    stages: int
+    band_tokens: int
+    # What a stage costs for each token and for each pair of them, in rows of the language model.
+    token_rows: float
+    pair_rows: float
+    # For each token: its features, and what it takes besides until they are finished.
+    feature_bytes: int
+    work_bytes: int
+    memory_bytes: int
+
+    def band(self, tokens: int) -> int:
+        """A large crop has narrower bands, since each of its tokens attends to more."""
+        return min(
+            tokens, max(1, int(self.band_tokens * min(1, self.token_rows / (self.pair_rows * tokens))))
+        )
+
+    def pieces(self, tokens: int) -> int:
+        return self.stages * -(-tokens // self.band(tokens))
+
+    def piece_rows(self, tokens: int) -> float:
+        return self.band(tokens) * (self.token_rows + self.pair_rows * tokens)
+
+
+@dataclass(frozen=True)
 class Limits:
     layout: CacheLayout
     pages: int
@@ -28,6 +64,8 @@ class Limits:
     list_space: int
     # If the model has recurrent layers.
     recurrent: RecurrentSpec | None = None
+    # If it reads images.
+    tower: TowerShape | None = None
 
     @property
     def blocks(self) -> int:
@@ -88,6 +126,40 @@ class SumStates:
     count: int
 
 
+@dataclass
+class Crop:
+    height: int
+    width: int
+    # RGB bytes, row by row, in any number of chunks.
+    pixels: list[bytes]
+
+
+@dataclass
+class TowerPieces:
+    """Runs the next `count` pieces of the features with this number. The first come with their crop."""
+
+    number: int
+    count: int
+    adapter: int
+    crop: Crop | None
+
+
+@dataclass
+class ImageRows:
+    """`count` rows, from `row` and `slot` on, with features for inputs. Their crop is `columns` wide."""
+
+    row: int
+    count: int
+    slot: int
+    number: int
+    first_token: int
+    columns: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.row, self.row + self.count)
+
+
 Edit = CopyBlocks | CopySlots | WriteStates
 Read = SumStates | ReadStates | Distributions
 
@@ -97,6 +169,7 @@ class Plan:
     """One step, which runs in the order of these fields."""
 
     edits: list[Edit] = field(default_factory=list)
+    tower_pieces: list[TowerPieces] = field(default_factory=list)
 
     # One for each row.
     tokens: list[int] = field(default_factory=list)
@@ -114,6 +187,9 @@ class Plan:
     state_sources: list[int] = field(default_factory=list)
     state_targets: list[int] = field(default_factory=list)
     replayed: list[int] = field(default_factory=list)
+    image_rows: list[ImageRows] = field(default_factory=list)
+    # The numbers of the features that are no longer kept.
+    dropped_features: list[int] = field(default_factory=list)
 
     # States to keep beyond the step: sources by target.
     saves: dict[int, int] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from tokenloom_executor.cache.manager import Admission, CacheManager
+from tokenloom_executor.scheduling.images import FeatureCache
 from tokenloom_executor.scheduling.job import AnyJob, Flow
 from tokenloom_executor.scheduling.pages import Holdings
 from tokenloom_executor.scheduling.plan import Limits, StepOutput
@@ -30,6 +31,7 @@ class Scheduler:
     def __init__(self, limits: Limits, policy: str = "balanced") -> None:
         self.limits = limits
         self.cache = CacheManager(limits.layout, limits.pages, limits.recurrent)
+        self.features = FeatureCache(limits.tower) if limits.tower else None
         # Rows in a step. It is below the limit for a while after a step was too large.
         self.budget = limits.rows
         self.preemptions = 0
@@ -130,6 +132,8 @@ class Scheduler:
                 return None
         for job in step.parts:
             job.last_step = step.number
+        if self.features:
+            step.plan.dropped_features = self.features.take_dropped()
         self._next_step += 1
         self.in_flight.append(step)
         return step
@@ -147,6 +151,8 @@ class Scheduler:
         for job in {job: None for step in self.in_flight for job in step.parts}:
             if not job.done:
                 job.rewind()
+        if self.features:
+            self.features.forget_all()
         self.in_flight.clear()
         self._close_leavers()
 

@@ -59,6 +59,8 @@ class SpeculativeJob(GenerationJob):
             return super().plan(step)
         slot, rows = self.planned, [self.tokens[-1], *drafts]
         state = step.add_pass(rows, slot, self.cache, self.request.adapter_slot)
+        if self.request.images:
+            self.request.images.finish_pass(step, range(slot, slot + len(rows)))
         if states:
             step.add_recurrence(states.advance(slot, slot + len(rows), slot + 1))
         draws = [self.add_outputs(step, state + row, slot + row, 1) for row in range(len(rows))]

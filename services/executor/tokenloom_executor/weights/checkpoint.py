@@ -14,7 +14,9 @@ from torch import Tensor
 from tokenloom_common.failures import StartupError
 from tokenloom_kernels.interface import WeightFormat
 
-_WRAPPERS = re.compile(r"^((base_model|model|language_model|transformer)\.)+")
+_WRAPPERS = re.compile(
+    r"^((base_model|model|language_model|text_model|transformer)\.)+|(?<=vision_tower\.)vision_model\."
+)
 
 
 def bare_name(name: str) -> str:

@@ -13,6 +13,7 @@ from tokenloom_frontend.core import limits, requests
 from tokenloom_frontend.core.call import Call, Caller, Writer
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
+from tokenloom_frontend.core.images import attach_images
 from tokenloom_frontend.core.jobs.generation import GenerateJob
 from tokenloom_frontend.core.jobs.pacer import Pacer
 from tokenloom_frontend.core.jobs.unary import UnaryJob
@@ -59,7 +60,9 @@ class InferenceCalls:
     async def score(self, request: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         with self._gate.admit(caller, "Score", request.request_id) as call:
             model = self._begin(request, call)
-            job = UnaryJob(model, call, await self._workers.read(request, requests.scoring, model, call))
+            scoring = await self._workers.read(request, requests.scoring, model, call)
+            pixels = await attach_images(request.prompt.chat, scoring, model, call, self._workers)
+            job = UnaryJob(model, call, scoring, pixels)
             response = (await job.run()).score
             await self._workers.build(job.answer_bytes, lambda: _add_pieces(response, model))
             return response
@@ -118,7 +121,8 @@ class InferenceCalls:
         if pacer is None:
             limits.check_answer_size(work, len(assemblers), model.info)
         await assemblers[0].ready()
-        return GenerateJob(model, call, work, assemblers, pacer, self._workers)
+        pixels = await attach_images(request.prompt.chat, work, model, call, self._workers)
+        return GenerateJob(model, call, work, assemblers, pacer, self._workers, pixels)
 
 
 def _add_pieces(response: pb.ScoreResponse, model: ServedModel) -> None:
@@ -137,7 +141,7 @@ def _tokenize(request: pb.TokenizeRequest, model: ServedModel) -> pb.TokenizeRes
     check_count("prompt", len(request.prompt.tokens.ids), limits.MAX_IDS, "ids")
     check_ids(request.prompt.tokens.ids, _vocab_size(model), "prompt")
     limits.check_chats([request.prompt], "prompt")
-    encoded = model.text.encode(request.prompt, "prompt", limits.MAX_IDS)
+    encoded = model.text.encode(request.prompt, "prompt", limits.MAX_IDS, with_images=True)
     return pb.TokenizeResponse(token_ids=encoded.ids, rendered=encoded.rendered)
 
 
@@ -154,6 +158,8 @@ async def _describe(model: ServedModel, account: Account) -> pb.Model:
     described.eos_token_ids[:] = model.text.eos_ids
     described.fingerprints[:] = model.pool.fingerprints
     described.capabilities[:] = sorted([*_CAPABILITIES, *model.text.capabilities])
+    if model.text.image_processor and model.welcome.reads_images:
+        described.capabilities[:] = sorted([*described.capabilities, pb.CAPABILITY_IMAGES])
     described.limits.max_message_bytes = MAX_MESSAGE_BYTES
     described.limits.max_choices = limits.MAX_CHOICES
     described.limits.max_inputs = limits.MAX_INPUTS

@@ -66,9 +66,12 @@ def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call)
     if request.append_eos and not text.eos_ids:
         raise bad_field("append_eos", "can't be set: the model has no end-of-sequence token")
     limits.check_chats([request.prompt], "prompt")
+    limits.check_fits(len(request.prompt.tokens.ids), room := info.context_length - 1, info, "prompt")
+    prompt = text.encode(request.prompt, "prompt", room, with_images=True).ids
+    limits.check_tokens(prompt, room, info, "prompt")
     work = executor_pb2.Scoring(
         request_id=call.request_id,
-        prompt=_encode(request.prompt, info.context_length - 1, model, "prompt"),
+        prompt=prompt,
         top_logprobs=request.top_logprobs,
         adapter=request.adapter if request.adapter.name else None,
         priority=priority,

@@ -13,6 +13,8 @@ _LARGE_BYTES = 64 << 10
 # Of the memory that a message takes. One of the first size is built in about a millisecond.
 _TINY_OUTPUT_BYTES = 128 << 10
 _LARGE_OUTPUT_BYTES = 16 << 20
+# Decoding takes up to nine bytes for each.
+_LARGE_PIXELS = 13_000_000
 
 
 class Workers:
@@ -23,6 +25,10 @@ class Workers:
         # Apart, so that no short prompt queues behind long ones, and alone, to bound the memory they take.
         self._large = ThreadPoolExecutor(1, "long-text")
         self._output = ThreadPoolExecutor(1, "output")
+        self._images, self._large_images = (
+            ThreadPoolExecutor(2, "image"),
+            ThreadPoolExecutor(1, "large-image"),
+        )
 
     async def read(self, request: Message, work: Callable[..., Result], *arguments: object) -> Result:
         """Runs work(request, *arguments)."""
@@ -30,6 +36,10 @@ class Workers:
 
     async def run(self, input_bytes: int, work: Callable[[], Result]) -> Result:
         return await _run_on(self._large if input_bytes > _LARGE_BYTES else self._small, work)
+
+    async def run_on_image(self, pixels: int, work: Callable[[], Result]) -> Result:
+        """No text waits for an image to be decoded."""
+        return await _run_on(self._large_images if pixels > _LARGE_PIXELS else self._images, work)
 
     async def build(self, output_bytes: int, work: Callable[[], Result]) -> Result:
         """For a message to the client. A stream's never waits behind a long prompt."""

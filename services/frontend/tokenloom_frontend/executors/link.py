@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -75,8 +75,11 @@ class ExecutorLink:
         if self.receivers.pop(number, None) is not None:
             self.send(executor_pb2.LinkRequest(abort_ids=[number]))
 
-    def send(self, request: executor_pb2.LinkRequest) -> None:
+    def send(self, request: executor_pb2.LinkRequest, pixels: Iterable[bytes] = ()) -> None:
+        """`pixels` are the serialized messages that carry those of its images."""
         if self.welcome is not None:
+            for message in pixels:
+                self._post(message)
             self._post(request.SerializeToString())
 
     async def wait_for_room(self) -> None:

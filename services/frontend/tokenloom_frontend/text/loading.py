@@ -11,6 +11,7 @@ from jinja2 import TemplateError
 from tokenloom_common.failures import StartupError
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_common.settings import FrontendSettings
+from tokenloom_frontend.images.loading import load_processor
 from tokenloom_frontend.text.chat.analysis import Analysis
 from tokenloom_frontend.text.chat.renderer import ChatRenderer
 from tokenloom_frontend.text.model import TextModel
@@ -37,7 +38,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
             vocabulary = dataclasses.replace(vocabulary, templates={"default": source})
         elif not vocabulary.templates:
             files.confirm_absent("chat_template.jinja", "; if it has none, give its folder as --model")
-        chats = ChatRenderer(vocabulary, settings.tool_format)
+        chats = ChatRenderer(vocabulary, settings.tool_format, load_processor(files, settings.image_size))
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
     _log_format(settings.model, chats.usual)

@@ -8,6 +8,7 @@ from tokenloom_common import executor_pb2
 from tokenloom_common.failures import bad_field
 from tokenloom_common.reasoning import Phase, ReasoningTags
 from tokenloom_frontend.text.chat.messages import text_of
+from tokenloom_frontend.text.chat.placeholders import expanded, image_layouts, refuse_images
 from tokenloom_frontend.text.chat.renderer import ChatRenderer, RenderedChat
 from tokenloom_frontend.text.formats.description import OutputFormat
 from tokenloom_frontend.text.formats.syntax import Syntax
@@ -57,6 +58,9 @@ class TextModel:
         self.trailing_ids = list(tokenizer.trailing_ids)
         self.config_digest = config_digest
         self.analysis = chats.usual
+        # None if the model reads only text. The id is that of the tokens that an image's features replace.
+        self.image_processor = images = chats.images
+        self.feature_id = tokenizer.structure.ids[images.feature_token] if images else -1
         syntax = chats.usual.syntax
         # What the text side adds to the executor's.
         self.capabilities = [inference_pb2.CAPABILITY_NATIVE_TOOLS] * chats.usual.takes_tools
@@ -70,8 +74,16 @@ class TextModel:
         """With `model_defaults` resolved."""
         return with_defaults(asked, self._recommended)
 
-    def encode(self, prompt: inference_pb2.Prompt, field: str, token_limit: int | None = None) -> Encoded:
+    def encode(
+        self,
+        prompt: inference_pb2.Prompt,
+        field: str,
+        token_limit: int | None = None,
+        with_images: bool = False,
+    ) -> Encoded:
         """Ids pass through unchecked. Text that can't fit `token_limit` may get CONTEXT_OVERFLOW unread."""
+        if self.image_processor and not with_images:
+            refuse_images(prompt.chat, f"{field}.chat", "the model reads those only to generate and score")
         ids, chat = self._encode(prompt, field, token_limit)
         return Encoded(ids, unescape(chat.escaped) if chat else "")
 
@@ -143,7 +155,11 @@ class TextModel:
                 return ids if ids[-len(trailing) :] == trailing else ids + trailing, None
             case "chat":
                 chat = self._chats.render(prompt.chat, f"{field}.chat")
-                split = tokenizer.structure.split(chat.escaped)
+                text = chat.escaped
+                if images := self.image_processor:
+                    layouts = image_layouts(prompt.chat, images, f"{field}.chat", token_limit)
+                    text = expanded(text, layouts, images.placeholder, f"{field}.chat")
+                split = tokenizer.structure.split(text)
                 parts = [unescape(part) if isinstance(part, str) else part for part in split]
                 return tokenizer.encode(parts, f"{field}.chat", token_limit, guarded=True), chat
         raise bad_field(field, "must hold text, tokens or a chat")

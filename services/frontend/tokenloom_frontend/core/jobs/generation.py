@@ -3,6 +3,7 @@
 import asyncio
 import time
 from array import array
+from collections.abc import Sequence
 
 import structlog
 from google.rpc import code_pb2
@@ -13,6 +14,7 @@ from tokenloom_common.failures import RequestError
 from tokenloom_frontend.core.budget import LOGPROB_BYTES, TOKEN_BYTES
 from tokenloom_frontend.core.call import Call
 from tokenloom_frontend.core.catalog import ServedModel
+from tokenloom_frontend.core.images import routing_ids
 from tokenloom_frontend.core.jobs.job import ResumableJob
 from tokenloom_frontend.core.jobs.pacer import Pacer
 from tokenloom_frontend.core.workers import Workers
@@ -42,12 +44,13 @@ class GenerateJob(ResumableJob):
         assemblers: list[Assembler],
         pacer: Pacer | None,
         workers: Workers,
+        pixels: Sequence[bytes] = (),
     ) -> None:
         """`work` has no sequences yet. Without a pacer, the caller wants nothing before the end."""
-        super().__init__(model, call, work.cache_scope, work.prompt)
+        super().__init__(model, call, work.cache_scope, routing_ids(work))
         self.ending_ids = frozenset(work.ending_ids)
         self.error: RequestError | None = None
-        self._work = work
+        self._work, self._pixels = work, pixels
         self._pacer = pacer
         self._workers = workers
         self._logprob_bytes = (work.logprobs + 1) * LOGPROB_BYTES * work.HasField("logprobs")
@@ -136,7 +139,7 @@ class GenerateJob(ResumableJob):
         request = executor_pb2.LinkRequest(generations=[self._work])
         sequences = request.generations[0].sequences
         sequences.extend(choice.attach(peer.tokens) for choice in self._choices if not choice.finish_reason)
-        peer.tokens.send(request)
+        peer.tokens.send(request, self._pixels)
         return peer.tokens, [sequence.id for sequence in sequences]
 
     def _end(self, error: RequestError) -> None:

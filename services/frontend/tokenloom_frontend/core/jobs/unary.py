@@ -1,6 +1,7 @@
 """A scoring or an embedding: one request and one response."""
 
 import asyncio
+from collections.abc import Sequence
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
@@ -8,6 +9,7 @@ from tokenloom_common.failures import RequestError
 from tokenloom_frontend.core.budget import LOGPROB_BYTES
 from tokenloom_frontend.core.call import Call
 from tokenloom_frontend.core.catalog import ServedModel
+from tokenloom_frontend.core.images import routing_ids
 from tokenloom_frontend.core.jobs.job import ResumableJob
 from tokenloom_frontend.executors.link import ExecutorLink
 from tokenloom_frontend.executors.peer import Peer
@@ -19,10 +21,17 @@ _VALUE_BYTES = 12
 
 class UnaryJob(ResumableJob, Receiver):
     def __init__(
-        self, model: ServedModel, call: Call, work: executor_pb2.Scoring | executor_pb2.Embedding
+        self,
+        model: ServedModel,
+        call: Call,
+        work: executor_pb2.Scoring | executor_pb2.Embedding,
+        pixels: Sequence[bytes] = (),
     ) -> None:
         if isinstance(work, executor_pb2.Scoring):
-            prompt, lengths = work.prompt, [len(continuation.ids) for continuation in work.continuations]
+            prompt, lengths = (
+                routing_ids(work),
+                [len(continuation.ids) for continuation in work.continuations],
+            )
             self._tokens = len(prompt) + max(lengths)
             self._charge = inference_pb2.Usage(prompt_tokens=len(prompt), completion_tokens=sum(lengths))
             self.answer_bytes = sum(lengths) * (work.top_logprobs + 1) * LOGPROB_BYTES
@@ -33,7 +42,7 @@ class UnaryJob(ResumableJob, Receiver):
             self.answer_bytes = len(work.inputs) * (work.dimensions or model.info.hidden_size) * _VALUE_BYTES
         super().__init__(model, call, work.cache_scope, prompt)
         call.holding.grow(self.answer_bytes)
-        self._work = work
+        self._work, self._pixels = work, pixels
         self._outcome: asyncio.Queue[executor_pb2.Answer | RequestError] = asyncio.Queue()
 
     async def run(self) -> executor_pb2.Answer:
@@ -60,7 +69,7 @@ class UnaryJob(ResumableJob, Receiver):
         work = self._work
         work.id = peer.bulk.attach(self)
         if isinstance(work, executor_pb2.Scoring):
-            peer.bulk.send(executor_pb2.LinkRequest(scorings=[work]))
+            peer.bulk.send(executor_pb2.LinkRequest(scorings=[work]), self._pixels)
         else:
             peer.bulk.send(executor_pb2.LinkRequest(embeddings=[work]))
         return peer.bulk, [work.id]

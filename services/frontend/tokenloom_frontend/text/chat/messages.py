@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tokenloom.v1 import inference_pb2
-from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.failures import bad_field
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.json_fields import object_field
 
@@ -93,11 +93,8 @@ def _check_parts(message: inference_pb2.ChatMessage, field: str) -> None:
     if message.parts and message.content:
         raise bad_field(f"{field}.parts", "can't be combined with content")
     for index, part in enumerate(message.parts):
-        at = f"{field}.parts[{index}]"
-        if part.HasField("image"):
-            raise RequestError("UNSUPPORTED", f"{at} is an image, and the model reads only text", field=at)
-        if not part.HasField("text"):
-            raise bad_field(at, "must hold text or an image")
+        if not part.WhichOneof("kind"):
+            raise bad_field(f"{field}.parts[{index}]", "must hold text or an image")
 
 
 def _read_call(call: inference_pb2.ToolCall, field: str) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from typing import Any
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_frontend.images.processors import ImageProcessor
 from tokenloom_frontend.text import limits
 from tokenloom_frontend.text.chat import tool_fallback
 from tokenloom_frontend.text.chat.analysis import Analyser, Analysis
 from tokenloom_frontend.text.chat.effort import EFFORTS, effort_arguments
 from tokenloom_frontend.text.chat.messages import USUAL_ROLES, Message, read_chat
+from tokenloom_frontend.text.chat.placeholders import refuse_images, texts_around_images, with_parts
 from tokenloom_frontend.text.chat.probes import QUESTION, Probes, answering, calling
 from tokenloom_frontend.text.chat.template import Template
 from tokenloom_frontend.text.formats.atoms import Atoms
@@ -38,8 +40,15 @@ class RenderedChat:
 
 
 class ChatRenderer:
-    def __init__(self, vocabulary: Vocabulary, tool_format: str) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, tool_format: str, images: ImageProcessor | None = None
+    ) -> None:
         tokenizer = self._tokenizer = vocabulary.tokenizer
+        image_tokens = {images.placeholder, images.feature_token} if images else set()
+        # A tokenizer that lacks them, as one that --tokenizer names may, can't carry images.
+        known = tokenizer.spellings.ids.keys() | tokenizer.added_markers.keys()
+        self.images = images if image_tokens <= known else None
+        self._always_parts = False
         self._named_tokens = vocabulary.named_tokens
         sources, special = vocabulary.templates, tokenizer.spellings.ids
         templates = {
@@ -48,6 +57,12 @@ class ChatRenderer:
         self._words = {word for each in templates.values() for word in re.findall(r"\w+", each.source)}
         self._plain = templates.get("default")
         self._for_tools = templates.get("tool_use", self._plain)
+        # Some templates for images write nothing for content that is a plain string.
+        contents = _PROBE, [{"type": "text", "text": _PROBE}]
+        shown = [
+            _PROBE in (self._renders([{"role": "user", "content": each}], {}) or "") for each in contents
+        ]
+        self._always_parts = shown == [False, True]
         self._analyser = Analyser(
             atoms=Atoms(special | tokenizer.added_markers),
             special=special,
@@ -67,10 +82,14 @@ class ChatRenderer:
         self._takes_system = _PROBE in (self._renders(system_first, {}) or "")
         # With no variables set.
         self.usual = self._analysis(self._for_tools, "{}")
-        tokenizer.protect(self._structure(list(templates.values())))
+        tokenizer.protect(
+            {*self._structure(list(templates.values())), *(image_tokens & {*tokenizer.added_markers})}
+        )
 
     def render(self, chat: inference_pb2.Chat, field: str) -> RenderedChat:
         messages, tools, variables = read_chat(chat, field)
+        if self.images is None:
+            refuse_images(chat, field)
         if self._plain is None:
             problem = "the model has no chat template: send text, or start the frontend with --chat-template"
             raise RequestError("TEMPLATE", problem, field=field)
@@ -90,7 +109,7 @@ class ChatRenderer:
         )
         analysis = self._analysis(template, settings)
         form, own = analysis.syntax.form.calls[0], self._own_spellings(analysis)
-        messages = [_escape_message(message, guarded, own) for message in messages]
+        messages = [self._escape_message(*pair, own) for pair in zip(messages, chat.messages, strict=True)]
         offered = _escape(tools, guarded)
         if not analysis.takes_calls:
             messages = tool_fallback.inline_calls(messages, form)
@@ -116,9 +135,17 @@ class ChatRenderer:
         text = self._probes(self._plain, {}).whole()
         return QUESTION not in text and (bool(text) or self._renders([_USER_TURN], {}) is not None)
 
+    def _escape_message(self, message: Message, source: inference_pb2.ChatMessage, own: Spellings) -> Message:
+        guarded = self._tokenizer.structure
+        texts = map((own if message["role"] == "assistant" else guarded).escape, texts_around_images(source))
+        escaped: Message = _escape(message | {"content": ""}, guarded)
+        return escaped | {"content": (self.images.placeholder if self.images else "").join(texts)}
+
     def _run(
         self, template: Template | None, messages: list[Message], tools: list[Message], extra: dict[str, Any]
     ) -> str:
+        if self.images:
+            messages = [with_parts(each, self.images.placeholder, self._always_parts) for each in messages]
         variables = {"messages": messages, "tools": tools or None, "documents": None}
         return template.render(self._named_tokens | variables | extra) if template else ""
 
@@ -198,12 +225,6 @@ def _settings(variables: dict[str, Any], spellings: Spellings) -> str:
         or (isinstance(value, str) and len(value) <= _MAX_SETTING_CHARS)
     }
     return json.dumps(_escape(small, spellings), sort_keys=True)
-
-
-def _escape_message(message: Message, guarded: Spellings, own: Spellings) -> Message:
-    content = (own if message["role"] == "assistant" else guarded).escape(message["content"])
-    escaped: Message = _escape(message | {"content": ""}, guarded)
-    return escaped | {"content": content}
 
 
 def _escape(value: Any, spellings: Spellings) -> Any:

@@ -1,0 +1,42 @@
+"""Chooses a model's image processor."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenloom_common.failures import StartupError
+from tokenloom_common.image_files import processor_settings
+from tokenloom_common.model_files import ModelFiles
+from tokenloom_frontend.images.processors import (
+    Gemma3Processor,
+    Idefics3Processor,
+    ImageProcessor,
+    QwenProcessor,
+)
+
+# By config.json's `model_type`.
+PROCESSORS: dict[str, type[ImageProcessor]] = {
+    "gemma3": Gemma3Processor,
+    "idefics3": Idefics3Processor,
+    "qwen3_5": QwenProcessor,
+    "qwen3_5_moe": QwenProcessor,
+    "qwen3_vl": QwenProcessor,
+}
+
+
+def load_processor(files: ModelFiles, largest: int | None) -> ImageProcessor | None:
+    """None for a model that reads only text. `largest` is --image-size."""
+    config = files.read_json("config.json") or {}
+    kind = PROCESSORS.get(str(config.get("model_type")))
+    if kind is None or (settings := processor_settings(files)) is None:
+        return None
+    try:
+        return kind.model_validate({"config": config, "processor": _set_values(settings), "largest": largest})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key, problem = ".".join(map(str, error["loc"][1:])), error["msg"].replace("Input should", "must")
+        raise StartupError(f"can't prepare images for {files.name!r}: {key} {problem}") from None
+
+
+def _set_values(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
