@@ -13,6 +13,7 @@ import torch
 
 from tests.support.toy_runner import Rig, toy_layout
 from tokenloom_executor.layers import Scope
+from tokenloom_executor.pooling import Pooler
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.scheduling.plan import Limits
 from tokenloom_executor.weights.sharding import Shard
@@ -29,7 +30,7 @@ class NoKernels(ReferenceKernels):
 
 class NoModel:
     fingerprint = ""
-    config_digest, pools_by_mean, rotaries, cache_layout = b"", False, (), toy_layout()
+    config_digest, pooler, capabilities, rotaries, cache_layout = b"", Pooler(), (), (), toy_layout()
     scope = Scope(NoKernels(), Shard())
     attention_layers = (SimpleNamespace(heads=Heads(1, 1, 1, 1.0)),)
 

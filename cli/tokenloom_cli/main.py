@@ -12,6 +12,7 @@ from tokenloom_cli.chat import chat
 from tokenloom_cli.flags import GroupedCommand
 from tokenloom_cli.health import health
 from tokenloom_cli.models import models
+from tokenloom_cli.retrieval import embed, rerank
 from tokenloom_cli.services import executor, frontend, up
 from tokenloom_cli.stats import stats
 from tokenloom_common.failures import StartupError
@@ -20,7 +21,7 @@ from tokenloom_common.failures import StartupError
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (up, frontend, executor, chat, health, models, stats, bench, batch):
+for command in (up, frontend, executor, chat, embed, rerank, health, models, stats, bench, batch):
     app.command(cls=GroupedCommand)(command)
 
 

@@ -13,7 +13,7 @@ from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
 from tokenloom._errors import TokenloomError, client_closed, from_rpc_error
 from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
-from tokenloom._results import Embeddings, Generation, Scores
+from tokenloom._results import Embeddings, Generation, Ranking, Scores
 from tokenloom._retries import Attempts
 from tokenloom._streams import AsyncStream, task_is_cancelled
 from tokenloom.sessions import AsyncSession
@@ -59,6 +59,12 @@ class AsyncClient(BaseClient):
 
     async def embed(self, inputs: Iterable[Prompt], **options: Unpack[_options.EmbedOptions]) -> Embeddings:
         return await self._run(_calls.embed(inputs, options))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[_options.RerankOptions]
+    ) -> Ranking:
+        """Orders the documents by their relevance to the query."""
+        return await self._run(_calls.rerank(query, documents, options))
 
     @opens
     async def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> AsyncSession:

@@ -12,7 +12,16 @@ from tokenloom import _options
 from tokenloom._errors import TokenloomError, from_failure, make_error
 from tokenloom._options import CallOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
 from tokenloom._requests import build_request
-from tokenloom._results import Embeddings, Generation, Scores, read_embeddings, read_generation, read_scores
+from tokenloom._results import (
+    Embeddings,
+    Generation,
+    Ranking,
+    Scores,
+    read_embeddings,
+    read_generation,
+    read_ranking,
+    read_scores,
+)
 from tokenloom.v1 import admin_pb2, inference_pb2
 
 T = TypeVar("T")
@@ -78,6 +87,10 @@ def score(prompt: Prompt, continuations: Iterable[Prompt], options: ScoreOptions
 
 def embed(inputs: Iterable[Prompt], options: _options.EmbedOptions) -> UnaryCall[Embeddings]:
     return _call("Embed", read_embeddings, _options.EmbedOptions, options, inputs=inputs)
+
+
+def rerank(query: str, documents: Iterable[str], options: _options.RerankOptions) -> UnaryCall[Ranking]:
+    return _call("Rerank", read_ranking, _options.RerankOptions, options, query=query, documents=documents)
 
 
 def tokenize(prompt: Prompt, options: _options.ChatOptions) -> UnaryCall[list[int]]:

@@ -12,7 +12,7 @@ from tokenloom._callbacks import Action, Event, Outcome, cuts_short, outcome
 from tokenloom._connection import BaseClient, ReadinessWait
 from tokenloom._errors import TokenloomError, client_closed, from_rpc_error
 from tokenloom._options import CallOptions, ChatOptions, GenerateOptions, ModelOptions, Prompt, ScoreOptions
-from tokenloom._results import Embeddings, Generation, Scores
+from tokenloom._results import Embeddings, Generation, Ranking, Scores
 from tokenloom._retries import Attempts
 from tokenloom._streams import Stream
 from tokenloom.sessions import Session
@@ -52,6 +52,12 @@ class Client(BaseClient):
 
     def embed(self, inputs: Iterable[Prompt], **options: Unpack[_options.EmbedOptions]) -> Embeddings:
         return self._run(_calls.embed(inputs, options))
+
+    def rerank(
+        self, query: str, documents: Iterable[str], **options: Unpack[_options.RerankOptions]
+    ) -> Ranking:
+        """Orders the documents by their relevance to the query."""
+        return self._run(_calls.rerank(query, documents, options))
 
     def session(self, *, near_snapshot: str = "", **options: Unpack[ModelOptions]) -> Session:
         """Opens a stream for driving the model pass by pass. `timeout` bounds its whole life."""

@@ -105,3 +105,10 @@ class EmbedOptions(WorkOptions, total=False):
     truncate: bool | None
     dimensions: int | None
     prompt_name: str | None
+
+
+class RerankOptions(ModelOptions, total=False):
+    top_n: int | None
+    truncate: bool | None
+    priority: Literal["low", "normal", "high"] | None
+    request_id: str | None

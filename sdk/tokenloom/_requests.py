@@ -30,6 +30,7 @@ _FIELDS: dict[str, Callable[[Any], dict[str, Any]]] = {
     "prompt": lambda value: {"prompt": prompt_message(value)},
     "inputs": lambda value: {"inputs": each(prompt_message, _listed(value))},
     "continuations": lambda value: {"continuations": each(prompt_message, _listed(value))},
+    "documents": lambda value: {"documents": list(_listed(value))},
     "stop": lambda value: {"strings": _listed(value)},
     "stop_token_ids": lambda value: {"token_ids": value},
     "logit_bias": lambda value: {"logit_bias": dict(value)},

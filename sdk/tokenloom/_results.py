@@ -129,6 +129,30 @@ class Embeddings:
     fingerprint: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RankedDocument:
+    # In the documents that were sent.
+    index: int
+    # From 0 to 1: the sigmoid of `logit`.
+    score: float
+    logit: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    # Best first.
+    results: tuple[RankedDocument, ...]
+    usage: Usage
+    fingerprint: str = ""
+
+
+def read_ranking(response: inference_pb2.RerankResponse) -> Ranking:
+    results = (
+        RankedDocument(index=each.index, score=each.score, logit=each.logit) for each in response.results
+    )
+    return Ranking(results=tuple(results), usage=read_usage(response.usage), fingerprint=response.fingerprint)
+
+
 def read_scores(response: inference_pb2.ScoreResponse) -> Scores:
     results = (
         Score(logprob=item.logprob, tokens=tuple(map(_read_logprob, item.tokens)), is_greedy=item.is_greedy)

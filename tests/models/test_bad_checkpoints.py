@@ -180,9 +180,10 @@ def test_broken_json_is_named(family_folder, tmp_path):
 @pytest.mark.parametrize(
     ("mode", "last_module", "cause"),
     [
-        ("cls_token", "Normalize", "'cls_token' isn't supported"),
-        ("mean_sqrt_len_tokens", "Normalize", "'mean_sqrt_len' isn't supported"),
-        ("mean_tokens", "Dense", "modules.json: the module 'Dense'"),
+        ("cls_token", "Normalize", "the first token is for encoders"),
+        ("mean_tokens", "LSTM", "modules.json: the module 'LSTM'"),
+        ("mean_tokens", "Pooling", "its one Pooling"),
+        ("mean_tokens", "Dense", "has no 2_Dense/config.json"),
     ],
 )
 def test_an_embedding_that_would_come_out_wrong_is_refused(mode, last_module, cause, family_folder, tmp_path):

@@ -261,5 +261,5 @@ def test_an_embedding_model_loads_with_its_pooling(pooling, by_mean, family_fold
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps(pooling))
     (tmp_path / "modules.json").write_text(modules_json("Normalize"))
     direct = DirectModel(tmp_path)
-    assert direct.model.pools_by_mean is by_mean
+    assert [mode.value for mode in direct.model.pooler.modes] == ["mean" if by_mean else "lasttoken"]
     assert torch.equal(direct.logprobs(), DirectModel(family_folder("qwen2")).logprobs())

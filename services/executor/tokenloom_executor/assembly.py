@@ -9,27 +9,36 @@ from tokenloom_common.failures import StartupError
 from tokenloom_common.logs import progress_lines
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.adapters.store import AdapterStore
+from tokenloom_executor.layers.bidirectional import BidirectionalAttention
 from tokenloom_executor.layers.recurrent import GatedDeltaNet
+from tokenloom_executor.models.encoder import Encoder
 from tokenloom_executor.models.loading import ModelSource, load_model
 from tokenloom_executor.models.model import Model
+from tokenloom_executor.running.encoder_runner import EncoderRunner
 from tokenloom_executor.running.model_runner import ModelRunner
-from tokenloom_executor.running.sizing import choose_limits, limits_for
+from tokenloom_executor.running.sizing import DEFAULT_ROWS, choose_limits, limits_for
 from tokenloom_executor.running.warm_up import warm_up
 from tokenloom_executor.weights.sharding import Shard
 from tokenloom_kernels.comparison import Comparison, KernelMismatch
 from tokenloom_kernels.cuda import CudaKernels, gpu
-from tokenloom_kernels.interface import Kernels
+from tokenloom_kernels.interface import Heads, Kernels
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_kernels.self_check import check_kernels
+from tokenloom_kernels.self_check_bidirectional import check_bidirectional
 from tokenloom_kernels.self_check_recurrence import check_delta_rule
 
 log = structlog.get_logger()
 
 
-def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> ModelRunner:
+def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> ModelRunner | EncoderRunner:
     kernels = kernels or choose_kernels(settings)
     try:
         model = load_checked(settings, kernels)
+        if isinstance(model, Encoder):
+            encoder = EncoderRunner(model, settings.max_batch_tokens or DEFAULT_ROWS[kernels.name])
+            with progress_lines("warming up"):
+                encoder.warm_up()
+            return encoder
         adapters = None
         if settings.adapter_dir is not None:
             adapters = AdapterStore(settings.adapter_dir, settings.adapter_megabytes, model)
@@ -53,6 +62,12 @@ def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | No
         try:
             for heads in {replace(layer.heads, window=None) for layer in model.attention_layers}:
                 check_kernels(kernels, heads, list(kernels.formats))
+            for heads in {
+                each.heads for each in model.scope.layers if isinstance(each, BidirectionalAttention)
+            }:
+                check_bidirectional(Comparison(kernels), heads)
+            if isinstance(model, Encoder):
+                check_kernels(kernels, Heads(1, 1, 64, 0.125), list(kernels.formats))
             for shape in {
                 layer.heads for layer in model.recurrent_layers if isinstance(layer, GatedDeltaNet)
             }:

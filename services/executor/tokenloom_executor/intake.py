@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_common import executor_pb2
+from tokenloom_common.capabilities import require_capability
 from tokenloom_common.failures import RequestError
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_common.tracing import Attributes, TraceSpan
@@ -16,11 +18,13 @@ from tokenloom_executor.constraints.constraint import Constraint
 from tokenloom_executor.constraints.grammars import is_constrained
 from tokenloom_executor.engine import Engine
 from tokenloom_executor.image_intake import take_images
-from tokenloom_executor.jobs.embedding import EmbedWork
+from tokenloom_executor.jobs.embedding import EmbedParams, EmbedWork
 from tokenloom_executor.jobs.generation import GenerationJob, GenerationParams
 from tokenloom_executor.jobs.request import Request, token_array
 from tokenloom_executor.jobs.scoring import ScoreWork
 from tokenloom_executor.link import FrontendLink
+from tokenloom_executor.pooling import PoolingMode
+from tokenloom_executor.running.interface import ModelFacts
 from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.scheduling.sampling import DrawSpec, draw_record, has_penalties, pack_bias
 from tokenloom_executor.session_intake import receive_sessions
@@ -30,6 +34,11 @@ from tokenloom_executor.speculation.speculator import Speculator
 
 WorkMessage = executor_pb2.Generation | executor_pb2.Scoring | executor_pb2.Embedding
 Then = Callable[[Any], None]
+_POOLING_MODES = {
+    inference_pb2.POOLING_LAST: PoolingMode.LAST,
+    inference_pb2.POOLING_MEAN: PoolingMode.MEAN,
+    inference_pb2.POOLING_FIRST: PoolingMode.FIRST,
+}
 
 
 class Intake:
@@ -62,14 +71,7 @@ class Intake:
             if self._take_images(link, request, scoring.crops):
                 self._with_adapter(request, scoring.adapter, scoring.cache_scope, score.start)
         for embedding in message.embeddings:
-            request = self._new_request(link, embedding, "executor.embed")
-            by_mean = embedding.pooling == inference_pb2.POOLING_MEAN
-            by_mean |= not embedding.pooling and self._engine.runner.facts.pools_by_mean
-            embed = EmbedWork(
-                request, embedding.id, embedding.inputs, by_mean, embedding.normalize, embedding.dimensions
-            )
-            link.work[embedding.id] = embed
-            self._with_adapter(request, common_pb2.Adapter(), embedding.cache_scope, embed.start)
+            self._embed(link, embedding)
         receive_sessions(self.sessions, link, message)
         for sequence_id, credit in zip(message.credit_ids, message.credits, strict=True):
             if isinstance(work := link.work.get(sequence_id), GenerationJob):
@@ -137,6 +139,16 @@ class Intake:
             request.fail(error)
         return request.error is None
 
+    def _embed(self, link: FrontendLink, message: executor_pb2.Embedding) -> None:
+        try:
+            params = _embed_params(message, self._engine.runner.facts)
+        except RequestError as error:
+            link.results.ended[message.id] = error
+            return
+        request = self._new_request(link, message, "executor.rerank" if message.rerank else "executor.embed")
+        link.work[message.id] = embed = EmbedWork(request, message.id, params)
+        self._with_adapter(request, common_pb2.Adapter(), message.cache_scope, embed.start)
+
     def _with_adapter(
         self, request: Request, adapter: common_pb2.Adapter, scope: bytes, start: Callable[[], None]
     ) -> None:
@@ -172,6 +184,23 @@ class Intake:
                 request.fail(error)
 
         future.add_done_callback(lambda _: None if future.cancelled() else self._engine.post(resume))
+
+
+def _embed_params(message: executor_pb2.Embedding, facts: ModelFacts) -> EmbedParams:
+    # The frontend has checked, but against one executor, and a model's executors may hold different weights.
+    needed = inference_pb2.CAPABILITY_RERANK if message.rerank else inference_pb2.CAPABILITY_EMBED
+    require_capability(needed, facts.capabilities, "the executor's model")
+    pooler = facts.pooler
+    if mode := _POOLING_MODES.get(message.pooling):
+        if mode is PoolingMode.FIRST and not facts.encoder:
+            problem = "pooling can't be POOLING_FIRST: a decoder's first token sees no other"
+            raise RequestError("UNSUPPORTED", problem, field="pooling")
+        if len(pooler.modes) > 1:
+            problem = "pooling must be unset: this model joins the results of several kinds"
+            raise RequestError("UNSUPPORTED", problem, field="pooling")
+        pooler = replace(pooler, modes=(mode,))
+    lists = message.prefix_lengths, message.second_segments
+    return EmbedParams(message.inputs, pooler, facts.encoder, message.normalize, message.dimensions, *lists)
 
 
 def _trace(request: Request, traceparent: str, span: str) -> None:

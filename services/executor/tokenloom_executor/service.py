@@ -163,5 +163,6 @@ class ExecutorService(executor_pb2_grpc.ExecutorServiceServicer):
         model.context_length, model.max_batch_tokens = limits.context_length, limits.rows
         model.vocab_size, model.hidden_size = limits.vocab_size, limits.hidden_size
         model.page_size, model.limits.max_top_logprobs = PAGE_SIZE, MAX_TOP_LOGPROBS
+        model.capabilities[:], welcome.embedding_size = runner.facts.capabilities, runner.facts.pooler.size
         welcome.session_limits.CopyFrom(self._intake.sessions.shared.describe())
         return welcome

@@ -70,6 +70,9 @@ class CacheLayout:
 
     @classmethod
     def of(cls, layer_specs: Sequence[AttentionSpec]) -> "CacheLayout":
+        if not layer_specs:
+            # An encoder's. Its one group holds nothing, and its pool has no pages.
+            return cls((AttentionSpec(0, 0),), ((),))
         by_spec = defaultdict(list)
         for layer, spec in enumerate(layer_specs):
             by_spec[spec].append(layer)

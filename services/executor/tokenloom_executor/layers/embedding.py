@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tokenloom_executor.layers.base import Layer, Scope, StepContext
+from tokenloom_executor.layers.base import Layer, Scope
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_kernels.interface import WeightFormat
@@ -26,6 +26,12 @@ class TokenEmbedding(Layer):
         self.vocab_size, self.hidden_size = vocab_size, hidden_size
         self._tied, self._scale = tied, scale
         self._logit_scale, self._logit_cap = logit_scale, logit_cap
+
+    def make_head_optional(self, checkpoint: Checkpoint) -> bool:
+        """For a model that needn't generate. Returns whether it has an output layer all the same."""
+        has_head = self._tied or checkpoint.has("lm_head.weight")
+        self._tied = self._tied or not has_head
+        return has_head
 
     def tensors(self, checkpoint: Checkpoint) -> list[TensorSpec]:
         shape = self.vocab_size, self.hidden_size
@@ -55,7 +61,7 @@ class TokenEmbedding(Layer):
 
 
 class PositionEmbedding(Layer):
-    """A learned vector for each position."""
+    """A learned vector for each position, or for each type of token."""
 
     def __init__(self, scope: Scope, positions: int, hidden_size: int) -> None:
         super().__init__(scope)
@@ -64,5 +70,5 @@ class PositionEmbedding(Layer):
     def load(self, loader: WeightLoader) -> None:
         self._table = loader.pack(loader.matrix(self.specs[0], None))
 
-    def __call__(self, step: StepContext) -> Tensor:
-        return self.kernels.embed(self._table, step.batch.positions)
+    def __call__(self, positions: Tensor) -> Tensor:
+        return self.kernels.embed(self._table, positions)

@@ -10,7 +10,7 @@ from tokenloom_kernels.interface import Norm
 
 
 class RmsNorm(Layer):
-    centered = False
+    centered = biased = False
 
     def __init__(
         self, scope: Scope, size: int, epsilon: float, offset: float = 0.0, update_scale: float = 1.0
@@ -18,7 +18,7 @@ class RmsNorm(Layer):
         """`offset` is added to the stored weight, and `update_scale` multiplies each call's `update`."""
         super().__init__(scope)
         self._epsilon, self._offset, self._update_scale = epsilon, offset, update_scale
-        parts = ["weight", "bias"] if self.centered else ["weight"]
+        parts = ["weight", "bias"] if self.biased else ["weight"]
         self.specs = [TensorSpec(f"{self.name}.{part}", (size,)) for part in parts]
 
     def load(self, loader: WeightLoader) -> None:
@@ -31,10 +31,16 @@ class RmsNorm(Layer):
         return self.kernels.norm(residual, self.weights, update)
 
 
-class LayerNorm(RmsNorm):
-    """Also subtracts the mean, and adds a bias."""
+class CenteredNorm(RmsNorm):
+    """Also subtracts the mean."""
 
     centered = True
+
+
+class LayerNorm(CenteredNorm):
+    """Also adds a bias."""
+
+    biased = True
 
 
 class UnitNorm(RmsNorm):

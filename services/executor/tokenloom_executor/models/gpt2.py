@@ -68,7 +68,7 @@ class Gpt2(Model):
         self.norm = norm(scope / "ln_f")
 
     def forward(self, residual: Tensor, step: StepContext) -> Tensor:
-        update = self.positions(step)
+        update = self.positions(step.batch.positions)
         for attention_norm, attention, mlp_norm, mlp in self.blocks:
             update = attention(attention_norm(residual, update), step)
             update = mlp(mlp_norm(residual, update), step)

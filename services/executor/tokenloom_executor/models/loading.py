@@ -21,10 +21,11 @@ from tokenloom_executor.cache.specs import CacheLayout
 from tokenloom_executor.layers import Scope
 from tokenloom_executor.layers.base import Layer
 from tokenloom_executor.models.config import ModelConfig
+from tokenloom_executor.models.encoder import Encoder
 from tokenloom_executor.models.identity import fingerprint
 from tokenloom_executor.models.memory import require_room
 from tokenloom_executor.models.model import Model
-from tokenloom_executor.models.pooling import pools_by_mean
+from tokenloom_executor.models.purpose import Purpose
 from tokenloom_executor.models.registry import FAMILIES
 from tokenloom_executor.models.tower_loading import add_tower
 from tokenloom_executor.models.vision.tower import VisionTower
@@ -48,7 +49,6 @@ _EXTRA_HEADS = r"^(mtp|mtp_layers|medusa_head|v_head)\."
 
 class _TopLevel(ModelConfig):
     text_config: dict[str, Any] | None = None
-    pooling_mode: str | None = None
 
 
 class ModelSource:
@@ -69,7 +69,7 @@ class ModelSource:
                 # The head belongs to the outer model.
                 nested = {**nested, "tie_word_embeddings": True}
             self.config = self.family.config_class.parse(nested or values, "text_config." if nested else "")
-            self.pools_by_mean = pools_by_mean(files, top.pooling_mode)
+            self.purpose = Purpose(files, values, self.family)
         self._values = values
         saved_as = _DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32)
         self.dtype = torch.bfloat16 if self.family.needs_bfloat16 else saved_as
@@ -78,7 +78,8 @@ class ModelSource:
         if self.files.gguf:
             return (self._dialect.reader or GgufCheckpoint)(self.files.gguf, self._dialect, self._values)
         layers = (rf"^layers\.{index}\." for index in self.config.extra_layers)
-        unused = "|".join(filter(None, [_EXTRA_HEADS, (tower or self.family).unused_tensors, *layers]))
+        unused_here = (tower or self.family).unused_tensors, self.purpose.unused_tensors
+        unused = "|".join(filter(None, [_EXTRA_HEADS, *unused_here, *layers]))
         return SafetensorsCheckpoint(self.files, unused, self._packings)
 
 
@@ -86,14 +87,15 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
     source, scope = ModelSource(settings.model, settings.revision), Scope(kernels, shard or Shard())
     with reading(source.path):
         model = source.family(scope, source.config)
+        source.purpose.prepare(model, settings)
         length = min(source.config.context_length, settings.context_length or 1 << 32)
         model.cache_layout = CacheLayout.of([each.cache_spec(length) for each in model.attention_layers])
-        if settings.kv_pages:
+        if settings.kv_pages and not isinstance(model, Encoder):
             length = model.cache_layout.longest_sequence(settings.kv_pages, length)
         model.context_length = length
         for rotary in model.rotaries:
             rotary.set_context(length)
-    model.config_digest, model.pools_by_mean = source.files.config_digest(), source.pools_by_mean
+    model.config_digest = source.files.config_digest()
 
     random = settings.random_weights
     checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
@@ -102,6 +104,7 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
         tower_layers = add_tower(model, source.files, checkpoint.skipped, settings.image_cache_megabytes)
     if tower_layers:
         checkpoint = source.open_checkpoint(model.tower)
+    model.capabilities = source.purpose.capabilities(model, checkpoint)
     specs = [spec for layer in scope.layers for spec in layer.tensors(checkpoint)]
     checkpoint.check(specs)
     if skipped := checkpoint.skipped:
@@ -118,6 +121,7 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
             problem = f"doesn't fit in the memory of {kernels.device}: try --quantize"
             raise StartupError(f"model {settings.model!r} {problem}") from error
         raise
+    model.pooler = source.purpose.pooler
     # Only rank 0 is asked.
     model.fingerprint = "" if scope.shard.rank else fingerprint(source.files, model, settings)
     _return_freed_memory()

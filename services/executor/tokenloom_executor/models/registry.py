@@ -1,6 +1,7 @@
 """The families, by config.json's `model_type`."""
 
 from tokenloom_executor.models import (
+    bert,
     deepseek_v3,
     gemma3,
     gemma4,
@@ -14,6 +15,7 @@ from tokenloom_executor.models import (
     llama,
     mistral,
     mixtral,
+    modernbert,
     phi3,
     qwen2,
     qwen3,
@@ -25,6 +27,7 @@ from tokenloom_executor.models import (
 from tokenloom_executor.models.model import Model
 
 FAMILIES: dict[str, type[Model]] = {
+    "bert": bert.Bert,
     "deepseek_v3": deepseek_v3.DeepseekV3,
     "gemma3": gemma3.Gemma3,
     "gemma3_text": gemma3.Gemma3,
@@ -41,6 +44,7 @@ FAMILIES: dict[str, type[Model]] = {
     "llama": llama.Llama,
     "mistral": mistral.Mistral,
     "mixtral": mixtral.Mixtral,
+    "modernbert": modernbert.ModernBert,
     "phi3": phi3.Phi3,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
@@ -50,5 +54,7 @@ FAMILIES: dict[str, type[Model]] = {
     "qwen3_5_text": qwen3_5.Qwen35,
     "qwen3_moe": qwen3_moe.Qwen3Moe,
     "qwen3_vl": qwen3_vl.Qwen3Vl,
+    "roberta": bert.Roberta,
     "smollm3": smollm3.SmolLm3,
+    "xlm-roberta": bert.Roberta,
 }

@@ -47,3 +47,14 @@ def indices(values: list[int], device: torch.device) -> torch.Tensor:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     # A copy from pageable memory would make the host wait for the step before.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def recover_device(device: torch.device, error: Exception) -> bool:
+    """After a step has raised: whether it lacked memory. Raises if the device can't be used again."""
+    if device.type == "cuda":
+        # An error that has poisoned the context is raised again here.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    # torch's CPU allocator and cuBLAS report a lack of memory as plain runtime errors.
+    shortages = ("can't allocate memory", "ALLOC_FAILED", "out of memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in shortages)

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tokenloom.v1 import common_pb2
+from tokenloom.v1 import common_pb2, inference_pb2
+from tokenloom_common.capabilities import OF_DECODERS
 from tokenloom_common.failures import RequestError, StartupError
 from tokenloom_executor.cache.tiers.memory import PoolMemory
+from tokenloom_executor.pooling import Pooler
 from tokenloom_executor.scheduling.plan import Draws, Limits, Plan, StepOutput
 
 if TYPE_CHECKING:
@@ -20,10 +22,13 @@ class ModelFacts:
     config_digest: bytes = b""
     reproducible: bool = True
     rotary: bool = True
-    pools_by_mean: bool = False
+    pooler: Pooler = field(default_factory=Pooler)
     # See `models/identity.py`.
     fingerprint: str = ""
     arithmetic: str = ""
+    capabilities: tuple[inference_pb2.Capability, ...] = OF_DECODERS
+    # Its inputs run whole, with no pages.
+    encoder: bool = False
 
 
 class Runner(ABC):

@@ -10,7 +10,7 @@ from torch import Tensor
 from tokenloom_executor.adapters.store import AdapterStore
 from tokenloom_executor.models.identity import arithmetic
 from tokenloom_executor.models.model import Model
-from tokenloom_executor.running.buffers import Int32s, Mirror, indices
+from tokenloom_executor.running.buffers import Int32s, Mirror, indices, recover_device
 from tokenloom_executor.running.images import ImageRunner
 from tokenloom_executor.running.interface import ModelFacts, Runner
 from tokenloom_executor.running.kv_cache import KvCache
@@ -44,9 +44,10 @@ class ModelRunner(Runner):
             model.config_digest,
             kernels.reproducible,
             rotary,
-            model.pools_by_mean,
+            model.pooler,
             model.fingerprint,
             arithmetic(model),
+            model.capabilities,
         )
         device = kernels.device
         self.overlaps = device.type == "cuda"
@@ -122,13 +123,7 @@ class ModelRunner(Runner):
         self._flights.clear()
         if self._images:
             self._images.drop_all()
-        if self.kernels.device.type == "cuda":
-            # An error that has poisoned the context is raised again here.
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-        # torch's CPU allocator and cuBLAS report a lack of memory as plain runtime errors.
-        shortages = ("can't allocate memory", "ALLOC_FAILED", "out of memory")
-        return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in shortages)
+        return recover_device(self.kernels.device, error)
 
     def close(self) -> None:
         if self.adapters is not None:

@@ -6,6 +6,7 @@ from torch import Tensor
 from tokenloom_executor.models.model import Model
 from tokenloom_executor.running.buffers import indices, to_device
 from tokenloom_executor.running.kv_cache import KvCache
+from tokenloom_executor.running.pooled_reads import read_pooled
 from tokenloom_executor.scheduling import plan
 
 
@@ -26,8 +27,8 @@ class SideWork:
     def read(self, read: plan.Read) -> Tensor:
         """A new tensor, on the device."""
         match read:
-            case plan.SumStates(first, count):
-                return self._states[first : first + count].sum(0, dtype=torch.float64)
+            case plan.SumStates() | plan.WeighStates() | plan.LargestStates():
+                return read_pooled(self._states, read)
             case plan.ReadStates(states):
                 return self._states[indices(states, self._device)].float()
             case plan.Distributions():

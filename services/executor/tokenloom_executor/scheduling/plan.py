@@ -127,6 +127,23 @@ class SumStates:
 
 
 @dataclass
+class WeighStates:
+    """Reads their float64 sum with the weights `weight`, `weight` + 1 and so on."""
+
+    first: int
+    count: int
+    weight: int
+
+
+@dataclass
+class LargestStates:
+    """Reads each column's largest value in a run of states, as float64."""
+
+    first: int
+    count: int
+
+
+@dataclass
 class Crop:
     height: int
     width: int
@@ -160,8 +177,9 @@ class ImageRows:
         return slice(self.row, self.row + self.count)
 
 
+PooledRead = SumStates | WeighStates | LargestStates
 Edit = CopyBlocks | CopySlots | WriteStates
-Read = SumStates | ReadStates | Distributions
+Read = PooledRead | ReadStates | Distributions
 
 
 @dataclass(slots=True)
@@ -190,6 +208,8 @@ class Plan:
     image_rows: list[ImageRows] = field(default_factory=list)
     # The numbers of the features that are no longer kept.
     dropped_features: list[int] = field(default_factory=list)
+    # On an encoder, for each pass: where its tokens of type 1 start.
+    second_segments: list[int] = field(default_factory=list)
 
     # States to keep beyond the step: sources by target.
     saves: dict[int, int] = field(default_factory=dict)

@@ -70,6 +70,13 @@ class Step:
         self._space -= tables.size
         return state
 
+    def add_whole_input(self, tokens: Sequence[int], second_segment: int) -> int:
+        """An encoder's pass. It has no pages, and may take more rows than are left."""
+        state = self.add_pass(tokens, 0, BlockTables([]), 0)
+        self.plan.second_segments.append(second_segment)
+        self.rows_left = max(0, self.rows_left)
+        return state
+
     def add_recurrence(self, recurrence: Recurrence) -> None:
         """On a recurrent model, it must follow each pass."""
         self.plan.state_sources += [recurrence.source] * len(recurrence.targets)

@@ -15,12 +15,15 @@ from tokenloom_common.failures import StartupError
 from tokenloom_kernels.interface import WeightFormat
 
 _WRAPPERS = re.compile(
-    r"^((base_model|model|language_model|text_model|transformer)\.)+|(?<=vision_tower\.)vision_model\."
+    r"^((base_model|model|language_model|text_model|transformer|bert|roberta)\.)+"
+    r"|(?<=vision_tower\.)vision_model\."
 )
 
 
 def bare_name(name: str) -> str:
     """Without the prefixes that depend on which class saved the tensor: `layers.0.mlp.up_proj.weight`."""
+    # The first BERT checkpoints have TensorFlow's names for a norm's tensors.
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
     return _WRAPPERS.sub("", name)
 
 

@@ -4,11 +4,12 @@ import asyncio
 import dataclasses
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from tokenloom.v1 import inference_pb2
 from tokenloom_common import executor_pb2
+from tokenloom_common.capabilities import OF_DECODERS, require_capability
 from tokenloom_common.failures import RequestError, StartupError, bad_field
 from tokenloom_common.settings import FrontendSettings
 from tokenloom_frontend.executors.dialer import Dialer
@@ -48,6 +49,25 @@ class ServedModel:
     @property
     def info(self) -> inference_pb2.Model:
         return self.welcome.model
+
+    @property
+    def capabilities(self) -> Sequence[inference_pb2.Capability]:
+        """The kinds of call that it takes."""
+        return self.info.capabilities or OF_DECODERS
+
+    @property
+    def embedding_size(self) -> int:
+        return self.welcome.embedding_size or self.info.hidden_size
+
+    @property
+    def input_length(self) -> int:
+        """The most tokens of one input to Embed or Rerank. Its makers may have set less than the context."""
+        settings, context = self.text.retrieval, self.info.context_length
+        generates = inference_pb2.CAPABILITY_GENERATE in self.capabilities
+        return min(context, settings.max_tokens or (not generates and settings.tokenizer_limit) or context)
+
+    def require(self, capability: inference_pb2.Capability) -> None:
+        require_capability(capability, self.capabilities, self.name)
 
     def piece(self, token_id: int) -> bytes:
         """The output layer may have spare rows, and they stand for no text."""

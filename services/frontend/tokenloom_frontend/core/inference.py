@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import RequestError
 from tokenloom_common.field_checks import MAX_MESSAGE_BYTES, check_ids
-from tokenloom_frontend.core import limits, requests
+from tokenloom_frontend.core import limits, requests, retrieval
 from tokenloom_frontend.core.call import Call, Caller, Writer
 from tokenloom_frontend.core.catalog import Catalog, ServedModel
 from tokenloom_frontend.core.gate import Gate
@@ -17,12 +17,16 @@ from tokenloom_frontend.core.images import attach_images
 from tokenloom_frontend.core.jobs.generation import GenerateJob
 from tokenloom_frontend.core.jobs.pacer import Pacer
 from tokenloom_frontend.core.jobs.unary import UnaryJob
+from tokenloom_frontend.core.records import ModelRequest
 from tokenloom_frontend.core.tenants import Account
 from tokenloom_frontend.text.limits import check_count
 
 Answer = TypeVar("Answer", bound=Message)
 
-_CAPABILITIES = (pb.CAPABILITY_GENERATE, pb.CAPABILITY_EMBED, pb.CAPABILITY_SESSIONS)
+_NEEDED: dict[type, pb.Capability] = {
+    pb.EmbedRequest: pb.CAPABILITY_EMBED,
+    pb.RerankRequest: pb.CAPABILITY_RERANK,
+}
 
 
 class InferenceCalls:
@@ -70,13 +74,14 @@ class InferenceCalls:
     async def embed(self, request: pb.EmbedRequest, caller: Caller) -> pb.EmbedResponse:
         with self._gate.admit(caller, "Embed", request.request_id) as call:
             model = self._begin(request, call)
-            work = await self._workers.read(request, requests.embedding, model, call)
+            work = await self._workers.read(request, retrieval.embedding, model, call)
             return (await UnaryJob(model, call, work).run()).embed
 
     async def rerank(self, request: pb.RerankRequest, caller: Caller) -> pb.RerankResponse:
-        with self._gate.admit(caller, "Rerank", request.request_id):
-            model = self._catalog.find(request.model)
-            raise RequestError("UNSUPPORTED", f"{model.name} can't rerank: it generates, scores and embeds")
+        with self._gate.admit(caller, "Rerank", request.request_id) as call:
+            model = self._begin(request, call)
+            work = await self._workers.read(request, retrieval.reranking, model, call)
+            return retrieval.ranking((await UnaryJob(model, call, work).run()).embed, request.top_n)
 
     async def tokenize(self, request: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         with self._gate.admit(caller, "Tokenize") as call:
@@ -96,11 +101,10 @@ class InferenceCalls:
             described = await asyncio.gather(*(_describe(model, caller.account) for model in known))
             return pb.ListModelsResponse(models=described)
 
-    def _begin(
-        self, request: pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest, call: Call
-    ) -> ServedModel:
+    def _begin(self, request: ModelRequest, call: Call) -> ServedModel:
         model = self._catalog.find(request.model)
         call.facts.describe(request, model.name)
+        model.require(_NEEDED.get(type(request), pb.CAPABILITY_GENERATE))
         # Its job checks again. This spares a tenant that is over its quota the work on the text.
         call.account.check_tokens()
         return model
@@ -157,9 +161,11 @@ async def _describe(model: ServedModel, account: Account) -> pb.Model:
     described.name = model.name
     described.eos_token_ids[:] = model.text.eos_ids
     described.fingerprints[:] = model.pool.fingerprints
-    described.capabilities[:] = sorted([*_CAPABILITIES, *model.text.capabilities])
-    if model.text.image_processor and model.welcome.reads_images:
-        described.capabilities[:] = sorted([*described.capabilities, pb.CAPABILITY_IMAGES])
+    if pb.CAPABILITY_GENERATE in model.capabilities:
+        images = [pb.CAPABILITY_IMAGES] if model.text.image_processor and model.welcome.reads_images else []
+        described.capabilities[:] = sorted([*model.capabilities, *model.text.capabilities, *images])
+    else:
+        described.context_length = model.input_length
     described.limits.max_message_bytes = MAX_MESSAGE_BYTES
     described.limits.max_choices = limits.MAX_CHOICES
     described.limits.max_inputs = limits.MAX_INPUTS

@@ -10,7 +10,7 @@ from tokenloom_frontend.text.limits import check_count
 
 MAX_CHOICES = 256
 MAX_STOP_IDS = 1024
-# Of Embed's inputs and Score's continuations, and of their tokens together.
+# Of Embed's inputs, Rerank's documents and Score's continuations, and of their tokens together.
 MAX_INPUTS = 2048
 MAX_INPUT_TOKENS = 1 << 20
 # In one answer to Score or Generate, alternatives included.
@@ -67,6 +67,12 @@ def check_chats(prompts: Iterable[inference_pb2.Prompt], field: str) -> None:
         if size > MAX_CHAT_BYTES:
             problem = f"{field} has a chat of {size} bytes, and the limit is {MAX_CHAT_BYTES}"
             raise RequestError("CONTEXT_OVERFLOW", problem, field=field, limit=MAX_CHAT_BYTES)
+
+
+def check_inputs(count: int, field: str) -> None:
+    if not count:
+        raise bad_field(field, "must have at least one entry")
+    check_count(field, count, MAX_INPUTS, "entries")
 
 
 def check_fits(count: int, limit: int, model: inference_pb2.Model, field: str) -> None:

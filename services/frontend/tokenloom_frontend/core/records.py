@@ -19,6 +19,8 @@ _USAGE_NAMES = {
 }
 _SAMPLING_NAMES = {"temperature", "top_p", "top_k", "seed", "presence_penalty", "frequency_penalty"}
 
+ModelRequest = pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest | pb.RerankRequest
+
 log = structlog.get_logger()
 
 
@@ -40,11 +42,11 @@ class CallFacts:
     # By choice.
     finish_reasons: dict[int, pb.FinishReason] = field(default_factory=dict)
     failure: str = ""
-    request: pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest | None = None
+    request: ModelRequest | None = None
 
-    def describe(self, request: pb.GenerateRequest | pb.ScoreRequest | pb.EmbedRequest, model: str) -> None:
+    def describe(self, request: ModelRequest, model: str) -> None:
         self.request, self.model = request, model
-        if not isinstance(request, pb.EmbedRequest):
+        if isinstance(request, pb.GenerateRequest | pb.ScoreRequest):
             self.adapter = request.adapter.name[:MAX_NAME_LENGTH]
 
 

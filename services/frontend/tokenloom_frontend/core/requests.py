@@ -4,7 +4,7 @@ import secrets
 
 from tokenloom.v1 import common_pb2, inference_pb2
 from tokenloom_common import executor_pb2
-from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.failures import bad_field
 from tokenloom_common.field_checks import check_adapter, check_at_most, check_enum, check_ids, check_sampling
 from tokenloom_frontend.core import limits
 from tokenloom_frontend.core.call import Call
@@ -21,7 +21,7 @@ def generation(
     check_sampling(request.sampling, info.vocab_size)
     check_adapter(request.adapter)
     call.account.check_adapter(request.adapter)
-    priority = _priority(request.priority, call)
+    priority = checked_priority(request.priority, call)
     check_at_most(request.n, limits.MAX_CHOICES, "n")
     check_at_most(request.logprobs, info.limits.max_top_logprobs, "logprobs")
     if stopping.HasField("max_tokens"):
@@ -60,9 +60,9 @@ def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call)
     info, text = model.info, model.text
     check_adapter(request.adapter)
     call.account.check_adapter(request.adapter)
-    priority = _priority(request.priority, call)
+    priority = checked_priority(request.priority, call)
     check_at_most(request.top_logprobs, info.limits.max_top_logprobs, "top_logprobs")
-    _check_inputs(len(request.continuations), "continuations")
+    limits.check_inputs(len(request.continuations), "continuations")
     if request.append_eos and not text.eos_ids:
         raise bad_field("append_eos", "can't be set: the model has no end-of-sequence token")
     limits.check_chats([request.prompt], "prompt")
@@ -95,34 +95,9 @@ def scoring(request: inference_pb2.ScoreRequest, model: ServedModel, call: Call)
     return work
 
 
-def embedding(request: inference_pb2.EmbedRequest, model: ServedModel, call: Call) -> executor_pb2.Embedding:
-    check_enum(request.pooling, inference_pb2.Pooling, "pooling")
-    priority = _priority(request.priority, call)
-    _check_inputs(len(request.inputs), "inputs")
-    check_at_most(request.dimensions, model.info.hidden_size, "dimensions")
-    if request.pooling == inference_pb2.POOLING_FIRST:
-        problem = "pooling can't be POOLING_FIRST: that is for encoders, and only decoders are served"
-        raise RequestError("UNSUPPORTED", problem, field="pooling")
-    if request.prompt_name:
-        problem = "prompt_name isn't supported: put the checkpoint's prefix in each input"
-        raise RequestError("UNSUPPORTED", problem, field="prompt_name")
-    limits.check_chats(request.inputs, "inputs")
-    work = executor_pb2.Embedding(
-        dimensions=request.dimensions,
-        request_id=call.request_id,
-        pooling=request.pooling,
-        normalize=request.normalize or not request.HasField("normalize"),
-        priority=priority,
-        tenant=call.account.to_proto(),
-        cache_scope=call.cache_scope(request.cache_salt),
-        traceparent=call.traceparent,
-    )
-    total, encode = 0, _encode_start if request.truncate else _encode
-    for index, prompt in enumerate(request.inputs):
-        ids = encode(prompt, model.info.context_length, model, f"inputs[{index}]")
-        check_count("inputs", total := total + len(ids), limits.MAX_INPUT_TOKENS, "tokens in all")
-        work.inputs.add(ids=ids)
-    return work
+def checked_priority(asked: common_pb2.Priority, call: Call) -> common_pb2.Priority:
+    check_enum(asked, common_pb2.Priority, "priority")
+    return call.account.priority(asked)
 
 
 def _encode(prompt: inference_pb2.Prompt, room: int, model: ServedModel, field: str) -> list[int]:
@@ -130,34 +105,6 @@ def _encode(prompt: inference_pb2.Prompt, room: int, model: ServedModel, field: 
     ids = model.text.encode(prompt, field, room).ids
     limits.check_tokens(ids, room, model.info, field)
     return ids
-
-
-def _encode_start(prompt: inference_pb2.Prompt, room: int, model: ServedModel, field: str) -> list[int]:
-    """Cuts as transformers does: the end goes, but for what the tokenizer puts after every text."""
-    text, chars = prompt.text, 8 * room
-    while True:
-        # Only as much of a long text is encoded as it takes. The cut's own tokens then fall far outside.
-        part = inference_pb2.Prompt(text=text[:chars]) if chars < len(text) else prompt
-        ids = model.text.encode(part, field, limits.MAX_IDS).ids
-        if part is prompt or len(ids) > 2 * room:
-            break
-        chars *= 2
-    if len(ids) > room:
-        trailing = model.text.trailing_ids if text else []
-        ids = [*ids[: room - len(trailing)], *trailing]
-    limits.check_tokens(ids, room, model.info, field)
-    return ids
-
-
-def _priority(asked: common_pb2.Priority, call: Call) -> common_pb2.Priority:
-    check_enum(asked, common_pb2.Priority, "priority")
-    return call.account.priority(asked)
-
-
-def _check_inputs(count: int, field: str) -> None:
-    if not count:
-        raise bad_field(field, "must have at least one entry")
-    check_count(field, count, limits.MAX_INPUTS, "entries")
 
 
 def _ending_ids(stopping: inference_pb2.Stopping, model: ServedModel, turn_ends: frozenset[int]) -> list[int]:

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from tokenloom.v1 import session_pb2
+from tokenloom.v1 import inference_pb2, session_pb2
 from tokenloom_common.failures import RequestError
 from tokenloom_common.field_checks import MAX_NAME_LENGTH
 from tokenloom_frontend.core.call import Caller, Writer
@@ -27,6 +27,7 @@ class SessionCalls:
             if (request := await self._read_first(reader)) is None:
                 return
             model = self._catalog.find(request.start.model)
+            model.require(inference_pb2.CAPABILITY_SESSIONS)
             if request.HasField("start"):
                 request.start.ClearField("model")
             peer = await _choose(model, call.account.name, request.start.near_snapshot[: MAX_NAME_LENGTH + 1])

@@ -29,6 +29,7 @@ _MOST_ENTRIES = {
     "tokenloom.v1.Stopping.strings": text_limits.MAX_STOP_STRINGS,
     "tokenloom.v1.ScoreRequest.continuations": limits.MAX_INPUTS,
     "tokenloom.v1.EmbedRequest.inputs": limits.MAX_INPUTS,
+    "tokenloom.v1.RerankRequest.documents": limits.MAX_INPUTS,
 }
 _VARINT, _FIXED64, _DELIMITED, _START_GROUP, _END_GROUP, _FIXED32 = range(6)
 

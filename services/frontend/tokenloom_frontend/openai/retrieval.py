@@ -21,6 +21,8 @@ class EmbeddingsBody(QueuedBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Positive | None = Field(None, description="Keep this many leading values, then normalize.")
+    truncate: bool = Field(False, description="Cut an input that is too long, in place of an error.")
+    prompt_name: str = Field("", description="One of the checkpoint's own prefixes, such as `query`.")
 
 
 class EmbeddingsExchange(Exchange):
@@ -34,6 +36,8 @@ class EmbeddingsExchange(Exchange):
         self._request = pb.EmbedRequest(
             inputs=prompt_messages(body.input, "input"),
             dimensions=body.dimensions,
+            truncate=body.truncate,
+            prompt_name=body.prompt_name,
             priority=body.level,
             cache_salt=body.cache_salt,
             request_id=request_id,

@@ -15,6 +15,7 @@ from tokenloom_frontend.images.loading import load_processor
 from tokenloom_frontend.text.chat.analysis import Analysis
 from tokenloom_frontend.text.chat.renderer import ChatRenderer
 from tokenloom_frontend.text.model import TextModel
+from tokenloom_frontend.text.retrieval_settings import read_retrieval_settings
 from tokenloom_frontend.text.sampling_defaults import recommended_sampling
 from tokenloom_frontend.text.vocabulary import folder, gguf, tiktoken_ranks
 from tokenloom_frontend.text.vocabulary.synthetic import synthetic_vocabulary
@@ -29,6 +30,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
         files = ModelFiles(settings.model, settings.revision)
         vocabulary = _vocabulary(settings, files)
         digest, recommended = files.config_digest(), recommended_sampling(files)
+        retrieval = read_retrieval_settings(files)
     with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
         if settings.chat_template:
             path = Path(settings.chat_template).expanduser()
@@ -42,7 +44,7 @@ def load_text(settings: FrontendSettings) -> TextModel:
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
     _log_format(settings.model, chats.usual)
-    return TextModel(vocabulary, chats, digest, recommended)
+    return TextModel(vocabulary, chats, digest, recommended, retrieval)
 
 
 def _log_format(model: str, analysis: Analysis) -> None:

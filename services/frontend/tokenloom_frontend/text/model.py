@@ -19,6 +19,7 @@ from tokenloom_frontend.text.output.assembler import OutputSettings
 from tokenloom_frontend.text.output.fit import FitCompiler
 from tokenloom_frontend.text.output.pieces import decode, unfinished_character, visible_pieces
 from tokenloom_frontend.text.output.stop_strings import check_stop_strings
+from tokenloom_frontend.text.retrieval_settings import RetrievalSettings
 from tokenloom_frontend.text.sampling_defaults import with_defaults
 from tokenloom_frontend.text.task import TextTask
 from tokenloom_frontend.text.vocabulary.spellings import unescape
@@ -43,6 +44,7 @@ class TextModel:
         chats: ChatRenderer,
         config_digest: bytes,
         recommended: common_pb2.Sampling,
+        retrieval: RetrievalSettings,
     ) -> None:
         self._tokenizer = tokenizer = vocabulary.tokenizer
         self._chats, self._recommended = chats, recommended
@@ -54,8 +56,9 @@ class TextModel:
         self.special_ids = sorted(set(tokenizer.spellings.ids.values()))
         # The first is the one that ends a turn.
         self.eos_ids = [each for each in dict.fromkeys(vocabulary.eos_ids) if each < len(self.pieces)]
-        # What the tokenizer puts after every text.
-        self.trailing_ids = list(tokenizer.trailing_ids)
+        # What the tokenizer puts around every text, and around a pair.
+        self.leading_ids, self.trailing_ids = list(tokenizer.leading_ids), list(tokenizer.trailing_ids)
+        self.pair_template, self.retrieval = tokenizer.pair_template, retrieval
         self.config_digest = config_digest
         self.analysis = chats.usual
         # None if the model reads only text. The id is that of the tokens that an image's features replace.

@@ -39,7 +39,7 @@ class UnaryJob(ResumableJob, Receiver):
             prompt = max((row.ids for row in work.inputs), key=len)
             self._tokens = len(prompt)
             self._charge = inference_pb2.Usage(prompt_tokens=sum(len(row.ids) for row in work.inputs))
-            self.answer_bytes = len(work.inputs) * (work.dimensions or model.info.hidden_size) * _VALUE_BYTES
+            self.answer_bytes = len(work.inputs) * (work.dimensions or model.embedding_size) * _VALUE_BYTES
         super().__init__(model, call, work.cache_scope, prompt)
         call.holding.grow(self.answer_bytes)
         self._work, self._pixels = work, pixels

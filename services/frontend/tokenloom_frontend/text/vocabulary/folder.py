@@ -14,7 +14,9 @@ _TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word")
 
 def folder_vocabulary(files: ModelFiles) -> Vocabulary:
     config = _tokenizer_config(files)
-    if (description := files.read_text("tokenizer.json")) is not None:
+    if (description := files.read_text("tokenizer.json")) is None:
+        description = _word_pieces(files)
+    if description is not None:
         try:
             inner = tokenizers.Tokenizer.from_str(description)
         except Exception as error:  # the library raises no narrower class
@@ -26,6 +28,23 @@ def folder_vocabulary(files: ModelFiles) -> Vocabulary:
         if (path := files.find(name)) and is_rank_file(path):
             return configured(llama3_encoding(path), files)
     raise ValueError("it has no tokenizer.json and no Llama 3 tokenizer.model: name another with --tokenizer")
+
+
+def _word_pieces(files: ModelFiles) -> str | None:
+    """The tokenizer.json that an older BERT's vocab.txt stands for."""
+    if (path := files.find("vocab.txt")) is None:
+        return None
+    config = files.read_json("tokenizer_config.json") or {}
+    try:
+        made = tokenizers.BertWordPieceTokenizer(
+            str(path),
+            handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+            strip_accents=config.get("strip_accents"),
+            lowercase=config.get("do_lower_case", True),
+        )
+    except Exception as error:  # the library raises no narrower class
+        raise ValueError(f"vocab.txt isn't a WordPiece vocabulary: {error}") from error
+    return str(made.to_str())
 
 
 def configured(vocabulary: Vocabulary, files: ModelFiles) -> Vocabulary:

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from tokenloom_frontend.text.vocabulary.spellings import Part
-from tokenloom_frontend.text.vocabulary.tokenizer import Tokenizer, UnencodableError
+from tokenloom_frontend.text.vocabulary.tokenizer import PairTemplate, Tokenizer, UnencodableError
 
 # Requests already have threads of their own, and a pool would take cores from the executor.
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -61,6 +61,7 @@ class HuggingFaceTokenizer(Tokenizer):
         own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
         if own:
             self.leading_ids, self.trailing_ids = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
+            self.pair_template = _pair_template(inner.encode("a", "a"))
 
         self._aliases: dict[int, str] = {}
         self._real_ids: dict[int, list[int]] = {}
@@ -113,10 +114,23 @@ class HuggingFaceTokenizer(Tokenizer):
         return [real for token_id in ids for real in self._real_ids.get(token_id, (token_id,))]
 
 
+def _pair_template(probe: tokenizers.Encoding) -> PairTemplate:
+    first, second = ([at for at, text in enumerate(probe.sequence_ids) if text == n] for n in (0, 1))
+    if not (first and second):
+        return PairTemplate()
+    ids, types = probe.ids, probe.type_ids
+    early = second[0] - types.index(1) if 1 in types else None
+    return PairTemplate(ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :], early)
+
+
 def _piece_reader(inner: tokenizers.Tokenizer) -> Callable[[str], bytes]:
     description = repr(inner.decoder or inner.pre_tokenizer)
     if "ByteLevel" in description:
         return byte_level_piece
     if "▁" in description or "ByteFallback" in description:
         return sentencepiece_piece
-    raise ValueError("only byte-level and SentencePiece-style tokenizers are supported")
+    if isinstance(inner.model, tokenizers.models.WordPiece):
+        decoder = inner.decoder or tokenizers.decoders.WordPiece(inner.model.continuing_subword_prefix)
+        # The decoder treats a text's first token apart, so another goes before it.
+        return lambda token: str(decoder.decode(["a", token]))[1:].encode()
+    raise ValueError("only byte-level, SentencePiece-style and WordPiece tokenizers are supported")

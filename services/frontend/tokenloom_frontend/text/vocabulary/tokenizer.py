@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_frontend.text.limits import MAX_UNCUT_BYTES, check_count
@@ -22,10 +22,21 @@ class UnencodableError(Exception):
     """Says what is wrong with a text, in words that can follow the name of its field."""
 
 
+class PairTemplate(NamedTuple):
+    """The ids that a tokenizer puts around two texts."""
+
+    before: Sequence[int] = ()
+    between: Sequence[int] = ()
+    after: Sequence[int] = ()
+    # How many ids before the second text the tokens of type 1 start. None if there are none.
+    typed_separators: int | None = None
+
+
 class Tokenizer(ABC):
     # What the tokenizer puts around every text: mostly a BOS, or nothing.
     leading_ids: Sequence[int] = ()
     trailing_ids: Sequence[int] = ()
+    pair_template = PairTemplate()
 
     def __init__(
         self, pieces: list[bytes], special_ids: Mapping[str, int], added_ids: Mapping[str, int] = {}
