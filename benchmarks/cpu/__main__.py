@@ -11,7 +11,16 @@ from pathlib import Path
 from benchmarks.cpu import chart, engines, features, files, machine
 
 # Each of these is a module of `benchmarks` that also runs by itself.
-PROGRAMS = ["policy", "fairness", "token_path", "transport_floor", "http_door", "host_step", "growth"]
+PROGRAMS = [
+    "policy",
+    "fairness",
+    "token_path",
+    "transport_floor",
+    "http_door",
+    "host_step",
+    "growth",
+    "images",
+]
 SUITES = ["engines", "footprint", "transformers", *features.SUITES, *PROGRAMS]
 FOLDER = Path("build/bench")
 
