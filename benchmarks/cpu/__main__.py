@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.cpu import chart, engines, features, files, machine
+from benchmarks.cpu import chart, engines, features, files, machine, tiers
 
 # Each of these is a module of `benchmarks` that also runs by itself.
 PROGRAMS = [
@@ -21,7 +21,8 @@ PROGRAMS = [
     "growth",
     "images",
 ]
-SUITES = ["engines", "footprint", "transformers", *features.SUITES, *PROGRAMS]
+BY_ROUNDS = features.SUITES | tiers.SUITES
+SUITES = ["engines", "footprint", "transformers", *BY_ROUNDS, *PROGRAMS]
 FOLDER = Path("build/bench")
 
 
@@ -73,8 +74,8 @@ def main():
         print(f"\n## {suite}\n", flush=True)
         if suite in PROGRAMS:
             subprocess.run([sys.executable, "-m", f"benchmarks.{suite}"], check=True)
-        elif suite in features.SUITES:
-            features.SUITES[suite](options.rounds)
+        elif suite in BY_ROUNDS:
+            BY_ROUNDS[suite](options.rounds)
         elif suite == "transformers":
             engines.against_transformers(options)
         elif suite == "footprint":

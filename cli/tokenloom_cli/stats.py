@@ -7,7 +7,7 @@ from tokenloom_cli.tables import AsJson, print_json, print_table
 
 _FIELDS = (
     "model fingerprint ready running waiting total_pages free_pages cached_pages held_pages"
-    " steps computed_tokens preemptions"
+    " steps computed_tokens restored_tokens preemptions"
 )
 
 

@@ -79,10 +79,12 @@ def tiered_rig(seed, *arguments, **settings):
     def disturb():
         if (chance := rng.random()) < 0.05 and store:
             store.misbehave(rng)
-        elif chance > 0.995:
+        elif chance > 0.998:
             rig.tiers.clear()
-        elif chance > 0.95:
+        elif chance > 0.93:
             rig.cache.clear()
+            if chance > 0.96:
+                rig.tiers.host.clear()
 
     rig.engine.chores.append(disturb)
     return rig

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tokenloom.v1 import admin_pb2
 from tokenloom.v1 import inference_pb2 as pb
+from tokenloom_common import executor_pb2, executor_pb2_grpc
 
 SECONDS = 120
 # Channel options under which a stream that isn't read soon stops. By default, the client buffers megabytes.
@@ -75,6 +76,15 @@ def at_once(service, messages):
 
 def all_stats(service, **options):
     return service.admin.GetStats(admin_pb2.GetStatsRequest(), timeout=SECONDS, **options).executors
+
+
+def tier_stats(service):
+    """Of its first executor, by tier."""
+    with grpc.insecure_channel(service.stats().address) as channel:
+        stub = executor_pb2_grpc.ExecutorServiceStub(channel)
+        return {
+            tier.name: tier for tier in stub.GetStats(executor_pb2.GetStatsRequest(), timeout=SECONDS).tiers
+        }
 
 
 def bearer(token):

@@ -112,12 +112,12 @@ class DictStore(Store):
             self.trouble = lambda _: None
             raise ConnectionError("reset")
 
-        names, fault = list(self.records), rng.randrange(8)
+        names, fault = list(self.records), rng.randrange(24)
         if fault == 0:
             self.records.clear()
-        elif fault == 1:
+        elif fault < 3:
             self.trouble = fail_once
-        elif names and fault < 4:
+        elif names and fault < 6:
             del self.records[rng.choice(names)]
         elif names:
             record = bytearray(self.records[name := rng.choice(names)])

@@ -56,13 +56,12 @@ class Restorer:
 
     def load(self, items: list[Item], done: Callable[[list[Item], bool], None]) -> None:
         """`done` gets the items to publish, and whether all have arrived."""
-        epoch = self._tiers.host.epoch
 
         def finished(load: Load) -> None:
             self._load = None
             self._failures += bool(load.missing)
             self._missing.update(item.address for item in load.missing)
-            done(load.arrived if epoch == self._tiers.host.epoch else [], not load.missing)
+            done(load.arrived if load.epoch == self._tiers.host.epoch else [], not load.missing)
 
         self._load = self._tiers.restore(items, finished)
 

@@ -46,7 +46,9 @@ class StoreClient:
     def __init__(self, store: Store, fingerprint: str, identity: str, timeout: float) -> None:
         """`identity` covers all but the weights that decides a record's bytes."""
         self.counts = TierCounts("store")
-        self._store, self._fingerprint, self._identity, self._timeout = store, fingerprint, identity, timeout
+        self._store, self._identity, self._timeout = store, identity, timeout
+        # It starts every name, and an empty one would make a folder's paths absolute.
+        self._fingerprint = fingerprint or "unknown"
         self._lock = threading.Lock()
         self._last_fault = -_OUTAGE_SECONDS
         self._lookups, self._reads, self._writes = self._lanes = [

@@ -63,6 +63,9 @@ class FolderStore(Store):
                 with open(unfinished, "xb", opener=_private) as file:
                     file.write(record.preamble)
                     file.write(record.payload)
+                    file.flush()
+                    # The file system's own clock is coarse, and lags behind the one that `touch` reads.
+                    os.utime(file.fileno(), ns=(now := time.time_ns(), now))
                 # Another process may be clearing the folder.
                 with suppress(FileNotFoundError):
                     unfinished.replace(path)
@@ -78,8 +81,8 @@ class FolderStore(Store):
             self._path(name).unlink(missing_ok=True)
 
     def clear(self, space: str) -> None:
-        for _, _, path in self._files(f"{space}/*"):
-            path.unlink(missing_ok=True)
+        for _, _, path in _records_in(self._root / space):
+            Path(path).unlink(missing_ok=True)
 
     def make_room(self, size: int) -> None:
         """Counts `size` more bytes, after any eviction that they need."""
@@ -93,11 +96,12 @@ class FolderStore(Store):
             os.pwrite(usage, (used + size).to_bytes(8, "little"), 0)
 
     def _evict(self, target: int) -> int:
-        files = sorted(self._files("*/*/*"), reverse=True)
+        spaces = filter(Path.is_dir, self._root.glob("*/*"))
+        files = sorted((each for space in spaces for each in _records_in(space)), reverse=True)
         used = sum(size for _, size, _ in files)
         while files and used > target:
             _, size, path = files.pop()
-            path.unlink(missing_ok=True)
+            Path(path).unlink(missing_ok=True)
             used -= size
         return used
 
@@ -109,14 +113,6 @@ class FolderStore(Store):
             yield descriptor
         finally:
             os.close(descriptor)
-
-    def _files(self, pattern: str) -> Iterator[tuple[int, int, Path]]:
-        """Each one's last use, size and path."""
-        for path in self._root.glob(pattern):
-            if _RECORD.fullmatch(path.name):
-                with suppress(FileNotFoundError):
-                    status = path.stat()
-                    yield status.st_mtime_ns, status.st_size, path
 
     def _read(self, name: str, limit: int) -> bytes | None:
         try:
@@ -134,6 +130,16 @@ class FolderStore(Store):
 
     def _path(self, name: str) -> Path:
         return self._root / f"{name}.kv"
+
+
+def _records_in(space: Path) -> Iterator[tuple[int, int, str]]:
+    """Each one's last use, size and path. Another process may be deleting them."""
+    with suppress(FileNotFoundError), os.scandir(space) as entries:
+        for entry in entries:
+            if _RECORD.fullmatch(entry.name):
+                with suppress(FileNotFoundError):
+                    status = entry.stat()
+                    yield status.st_mtime_ns, status.st_size, entry.path
 
 
 def _private(path: str, flags: int) -> int:

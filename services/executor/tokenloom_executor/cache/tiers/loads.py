@@ -18,8 +18,9 @@ Post = Callable[[Callable[[], None]], None]
 class Load:
     """The records that one sequence or session is waiting for. It ends at the first that is missing."""
 
-    def __init__(self, space: Space, done: Callable[["Load"], None]) -> None:
-        self.space, self.done = space, done
+    def __init__(self, space: Space, epoch: int, done: Callable[["Load"], None]) -> None:
+        # If the host tier's epoch has moved on, the cache has been cleared, and must not get these back.
+        self.space, self.epoch, self.done = space, epoch, done
         # An item goes from `unread`, through a read, to a held slot in `ready`, and then has `arrived`.
         self.unread: deque[Item] = deque()
         self.reads = 0
@@ -37,7 +38,7 @@ class Loader:
         self._room = [pool.total // 2 for pool in host.pools]
 
     def start(self, space: Space, items: Iterable[Item], done: Callable[[Load], None]) -> Load:
-        self.loads.append(load := Load(space, done))
+        self.loads.append(load := Load(space, self._host.epoch, done))
         for item in items:
             if (slot := self._host.hold(item.address)) is None:
                 load.unread.append(item)
@@ -70,7 +71,7 @@ class Loader:
                 load.unread.clear()
             while batch := self._next_batch(load):
                 load.reads += 1
-                self._host.after_copies(partial(self._read, load, batch, self._host.epoch))
+                self._host.after_copies(partial(self._read, load, batch))
             if not (load.unread or load.reads or load.ready):
                 self.loads.remove(load)
                 self._host.after_copies(partial(_finish, load))
@@ -86,14 +87,14 @@ class Loader:
             size += self._host.size(group)
         return batch
 
-    def _read(self, load: Load, batch: list[tuple[Item, int]], epoch: int) -> None:
+    def _read(self, load: Load, batch: list[tuple[Item, int]]) -> None:
         assert self._store
         host = self._host
 
         def answered(answer: "Future[list[bool] | None]") -> None:
             load.reads -= 1
             for (item, slot), hit in zip(batch, answer.result() or [False] * len(batch), strict=True):
-                if hit and epoch == host.epoch:
+                if hit and load.epoch == host.epoch:
                     host.pool(item.group).publish(item.address, slot)
                 if hit and not load.cancelled:
                     load.ready.append((item, slot))
