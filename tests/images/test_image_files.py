@@ -3,8 +3,10 @@
 import io
 import json
 import random
+import re
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from PIL import Image, ImageFile, ImageOps
 from tests.support.vision_models import chat, picture, saved
 from tokenloom_common.failures import RequestError, StartupError
 from tokenloom_common.model_files import ModelFiles
-from tokenloom_frontend.images import files, preparing
+from tokenloom_frontend.images import files, limits, preparing
 from tokenloom_frontend.images.loading import load_processor
 from tokenloom_frontend.text.chat.placeholders import image_layouts
 
@@ -158,6 +160,12 @@ def test_a_requests_limits_are_checked_from_the_headers(tmp_path, no_decoding):
         with pytest.raises(RequestError, match=words) as caught:
             image_layouts(chat(parts).chat, processor, "chat", limit)
         assert caught.value.reason == reason
+
+
+def test_the_docs_state_the_limits():
+    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    stated = re.findall(r"\| ([\d,]+) \|$", page.partition("## Images")[2].partition("##")[0], re.M)
+    assert stated == [f"{value:,}" for name, value in vars(limits).items() if name.startswith("MAX_")]
 
 
 def test_idefics3s_tiles_are_those_of_transformers(tmp_path):

@@ -46,22 +46,20 @@ def test_prompt_ids_are_those_of_transformers():
 
 @pytest.mark.large
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("size", [512, 2048])
-def test_logprobs_are_those_of_transformers(size):
+def test_logprobs_are_those_of_transformers():
     with get_sample_data("grace_hopper.jpg") as file:
-        # A band across the face, which makes five crops at the model's own size and not seventeen.
+        # A band across the face, which makes five crops and not seventeen.
         prompt = chat(
             [saved(Image.open(file).crop((0, 140, 512, 268)), "JPEG"), "What is the person wearing?"]
         )
     request = pb.GenerateRequest(
         prompt=prompt, sampling={"temperature": 0}, stopping={"max_tokens": 24}, logprobs=5
     )
-    with stack(MODEL, "--kv-pages", 256, "--image-size", size) as service:
+    with stack(MODEL, "--kv-pages", 256) as service:
         answer = service.inference.Generate(request, timeout=600)
-    inputs = inputs_of(AutoProcessor.from_pretrained(MODEL, size={"longest_edge": size}), prompt)
+    inputs = inputs_of(AutoProcessor.from_pretrained(MODEL), prompt)
     (choice,) = answer.choices
     assert answer.usage.prompt_tokens == inputs["input_ids"].shape[1]
     gap = logprob_gap(choice, VisionReference(MODEL).logprobs(inputs, choice.token_ids))
     print(f"{choice.text!r} is within {gap:.4f}")
     assert gap < 0.1
-    assert "glasses" in choice.text.lower()

@@ -18,10 +18,13 @@ from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common import executor_pb2
 from tokenloom_common.settings import ExecutorSettings, FrontendSettings
 from tokenloom_executor.assembly import load_runner
+from tokenloom_executor.scheduling.images import FeatureCache
 from tokenloom_frontend.text.loading import load_text
 from tokenloom_kernels.cpu import CpuKernels
 from tokenloom_kernels.cuda import CudaKernels
+from tokenloom_kernels.reference import ReferenceKernels
 
+EXACT = 0.001
 LARGE, SMALL = saved(picture(80, 80)), saved(picture(30, 20, 1))
 text_model = cache(lambda folder: load_text(FrontendSettings(model=str(folder))))
 cpu_kernels = cache(lambda: CpuKernels(1))
@@ -133,6 +136,16 @@ def test_memory_for_features_is_bounded_and_every_request_gets_its_turn(vision_f
     rig.assert_at_rest()
 
 
+def test_crops_that_are_larger_than_the_memory_take_turns_and_hold_up_no_others(vision_folder):
+    tower = ImageRig(vision_folder("qwen3_vl"), image_cache_megabytes=1).runner.limits.tower
+    features = FeatureCache(tower)
+    assert features.hold("first", b"large", 1000) and features.hold("second", b"small", 10)
+    assert features.hold("third", b"also large", 1000) is None
+    features.release("first")
+    assert features.hold("third", b"also large", 1000)
+    assert features.take_dropped() == [0]
+
+
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_a_lost_step_or_an_abort_at_any_point_changes_no_bit(family, vision_folder, monkeypatch):
     monkeypatch.setattr("tokenloom_executor.engine.RETRY_PAUSES", (0, 0, 0))
@@ -170,6 +183,30 @@ def test_gemmas_image_needs_pages_for_all_of_it_and_waits_or_is_refused(vision_f
             served += bool(rig.tokens[each])
         rig.assert_at_rest()
     assert served >= 4
+
+
+@pytest.mark.parametrize(
+    ("family", "feature", "off"),
+    [
+        ("idefics3", "norm", lambda x: x),
+        ("gemma3", "two_way", False),
+        ("qwen3_vl", "rotary_sections", [4, 3, 1]),
+        ("qwen3_5", "rotary_sections", [4, 3, 1]),
+    ],
+)
+def test_the_reference_kernels_match_closely_enough_to_show_a_small_fault(
+    family, feature, off, vision_folder
+):
+    rig, reference = (
+        ImageRig(vision_folder(family), ReferenceKernels()),
+        VisionReference(vision_folder(family)),
+    )
+    parts = "the dog", saved(picture(90, 50)), "and", SMALL, "a fox"
+    outcome = rig.answer(*parts)
+    assert gap(outcome, expected(reference, outcome, *parts)) < EXACT
+    setattr(rig.runner.model.tower, feature, off)
+    outcome = rig.answer(*parts, cache_scope=b"changed")
+    assert gap(outcome, expected(reference, outcome, *parts)) > 3 * EXACT
 
 
 def test_a_refused_requests_pixels_are_not_taken_for_the_next_ones(vision_folder):

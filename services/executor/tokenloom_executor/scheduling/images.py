@@ -35,15 +35,15 @@ class FeatureCache:
         self._bytes = 0
 
     def hold(self, job: Hashable, key: bytes, tokens: int) -> Features | None:
-        """None while the memory is all held. The last to get in may overfill it, so none is too large."""
+        """None while the memory is all held. The last to get in may overfill it."""
         entry = self._entries.get(key)
         if entry is not None and self._held.get(job) is entry:
             return entry
         self.release(job)
         if entry is None:
-            if sum(map(self._size, set(self._held.values()))) >= self._tower.memory_bytes:
+            if not self._has_room(entry := Features(next(self._numbers), tokens, self._tower.pieces(tokens))):
                 return None
-            entry = self._entries[key] = Features(next(self._numbers), tokens, self._tower.pieces(tokens))
+            self._entries[key] = entry
             self._bytes += self._size(entry)
         self._entries.move_to_end(key)
         self._held[job] = entry
@@ -79,6 +79,12 @@ class FeatureCache:
         self._entries.clear()
         self._held.clear()
         self._dropped, self._bytes = [], 0
+
+    def _has_room(self, new: Features) -> bool:
+        """Crops that are larger than all the memory take turns beside it, so that they hold up no others."""
+        memory = self._tower.memory_bytes
+        held = map(self._size, set(self._held.values()))
+        return sum(size for size in held if (size > memory) == (self._size(new) > memory)) < memory
 
     def _size(self, entry: Features) -> int:
         return entry.tokens * (self._tower.feature_bytes + self._tower.work_bytes * bool(entry.pieces_left))

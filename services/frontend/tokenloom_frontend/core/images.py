@@ -9,7 +9,7 @@ from tokenloom_common import executor_pb2
 from tokenloom_frontend.core.call import Call
 from tokenloom_frontend.core.catalog import ServedModel
 from tokenloom_frontend.core.workers import Workers
-from tokenloom_frontend.images.files import ImageFile, image_parts, read_images
+from tokenloom_frontend.images.files import ImageFile, read_images
 from tokenloom_frontend.images.preparing import ImagePreparer
 from tokenloom_frontend.text.chat.placeholders import refuse_images
 
@@ -25,7 +25,7 @@ async def attach_images(
 ) -> list[bytes]:
     """Fills in `work.crops`, and returns the link's messages that must go before the work."""
     processor = model.text.image_processor
-    if processor is None or not any(image_parts(chat, _FIELD)):
+    if processor is None or model.text.feature_id not in work.prompt:
         return []
     files = await workers.read(chat, _list_crops, work, model)
     # The call keeps the pixels to its end, for another executor may have to take it over.

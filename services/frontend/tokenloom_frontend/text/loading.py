@@ -40,7 +40,8 @@ def load_text(settings: FrontendSettings) -> TextModel:
             vocabulary = dataclasses.replace(vocabulary, templates={"default": source})
         elif not vocabulary.templates:
             files.confirm_absent("chat_template.jinja", "; if it has none, give its folder as --model")
-        chats = ChatRenderer(vocabulary, settings.tool_format, load_processor(files, settings.image_size))
+        images = None if settings.text_only else load_processor(files, settings.image_size)
+        chats = ChatRenderer(vocabulary, settings.tool_format, images)
         if settings.chat_template and chats.drops_messages():
             raise ValueError("it never writes the content of `messages`")
     _log_format(settings.model, chats.usual)
