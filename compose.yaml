@@ -1,6 +1,8 @@
 # docker compose up                                      on a CPU
 # docker compose -f compose.yaml -f compose.gpu.yaml up  on an NVIDIA GPU
 # docker compose --profile monitoring up                 with Prometheus and Grafana
+# TOKENLOOM_KV_STORE=valkey://valkey:6379 docker compose --profile valkey up
+#                                                        with a KV store that outlives the executor
 name: tokenloom
 
 x-service: &service
@@ -11,6 +13,7 @@ x-service: &service
   environment:
     TOKENLOOM_MODEL: ${TOKENLOOM_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     TOKENLOOM_REVISION:
+    TOKENLOOM_KV_STORE:
     HF_TOKEN:
   volumes: [cache:/cache]
 
@@ -25,6 +28,7 @@ services:
     <<: *service
     build: {context: ., target: executor}
     command: [executor, --host=0.0.0.0, --port=50052]
+    networks: [default, kv]
     healthcheck:
       <<: *health
       test: [CMD, tokenloom, health, "--address=127.0.0.1:50052"]
@@ -41,6 +45,19 @@ services:
       <<: *health
       test: [CMD, tokenloom, health, "--address=127.0.0.1:50051"]
 
+  valkey:
+    profiles: [valkey]
+    image: valkey/valkey:9
+    restart: unless-stopped
+    # It evicts at maxmemory, and writes nothing to disk, since KV reveals prompts.
+    command:
+      [valkey-server, --port, "6379", --maxmemory, "${VALKEY_MEMORY:-2gb}", --maxmemory-policy, allkeys-lru, --save, ""]
+    # It has no password, so only the executor may reach it.
+    networks: [kv]
+    healthcheck:
+      interval: 10s
+      test: [CMD, valkey-cli, ping]
+
   prometheus:
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
@@ -55,6 +72,9 @@ services:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
     volumes: ["./deploy/monitoring/grafana:/etc/grafana/provisioning:ro"]
     depends_on: [prometheus]
+
+networks:
+  kv: {internal: true}
 
 volumes:
   cache:

@@ -1,4 +1,4 @@
-"""Tenants' traffic through kills, freezes, reloads and a rollout, checked against its undisturbed run."""
+"""Tenants' traffic through lost executors, a lost store, reloads and a rollout, against a calm run."""
 
 import argparse
 import collections
@@ -21,12 +21,15 @@ from benchmarks import soak_traffic
 from tests.support.calls import all_stats, bearer, refusal
 from tests.support.processes import START_SECONDS, Service, wait_until
 from tests.support.tiny_models import write_model
+from tests.support.valkey_server import ValkeyServer
 from tokenloom.v1 import inference_pb2
 
 CONCURRENCY = 16
 # A lighter load, which leaves an executor the time to start.
 ROLLOUT_CONCURRENCY, ROLLOUT_PAUSE_SECONDS = 6, 0.1
-FAULTS = ["kill", "freeze", "kill", "freeze", "kill both"]
+FAULTS = ["kill with the store", "freeze", "kill", "kill the store", "kill both", "freeze the store"]
+# Longer than a read's deadline.
+STORE_FREEZE_SECONDS = 3
 # So few pages that sequences are preempted.
 EXECUTOR_FLAGS = [
     "--kv-pages",
@@ -37,7 +40,11 @@ EXECUTOR_FLAGS = [
     1,
     "--drain-seconds",
     soak_traffic.HANG_SECONDS,
+    "--session-park-seconds",
+    soak_traffic.PAUSE_SECONDS / 7,
 ]
+# So little memory that it evicts.
+STORE_OPTIONS = ["--maxmemory", "16mb", "--maxmemory-policy", "allkeys-lru"]
 FRONTEND_FLAGS = [
     *("--executor-timeout-seconds", 2),
     *("--failover-seconds", soak_traffic.HANG_SECONDS),
@@ -66,8 +73,10 @@ class Report:
 
 class Cluster(contextlib.ExitStack):
     def start(self, model):
-        self._model, self._reloads = model, 0
-        self._auth_file = Path(self.enter_context(tempfile.TemporaryDirectory())) / "auth.toml"
+        self._model, self._reloads, self.started = model, 0, []
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.store = self.enter_context(ValkeyServer(folder, password="soak", options=STORE_OPTIONS))
+        self._auth_file = folder / "auth.toml"
         self._auth_file.write_text(_auth_file(0))
         self.executors = [self._start_executor() for _ in range(2)]
         addresses = [f"--executor={executor.address}" for executor in self.executors]
@@ -93,8 +102,21 @@ class Cluster(contextlib.ExitStack):
             raise AssertionError(f"an idle executor holds work or pages: {self.stats()}") from None
 
     def disturb(self, fault):
-        """Strikes the busier executor."""
-        load = {stats.address: stats.running for stats in self.stats()}
+        """Strikes the store, the busier executor, or both."""
+        if fault == "freeze the store":
+            self.store.process.send_signal(signal.SIGSTOP)
+            time.sleep(STORE_FREEZE_SECONDS)
+            self.store.process.send_signal(signal.SIGCONT)
+        elif fault.endswith("the store"):
+            self.store.kill()
+            if fault == "kill with the store":
+                self._disturb_executors("kill")
+            self.store.start()
+        else:
+            self._disturb_executors(fault)
+
+    def _disturb_executors(self, fault):
+        load = {stats.address: (len(stats.sessions), stats.running) for stats in self.stats()}
         victim = max(self.executors, key=lambda executor: load[executor.address])
         if fault == "freeze":
             victim.process.send_signal(signal.SIGSTOP)
@@ -134,7 +156,9 @@ class Cluster(contextlib.ExitStack):
             wait_until(lambda: all(stats.ready for stats in self.stats()), START_SECONDS)
 
     def _start_executor(self, port=None):
-        return self.enter_context(Service("executor", self._model, *EXECUTOR_FLAGS, port=port))
+        executor = Service("executor", self._model, *EXECUTOR_FLAGS, *self.store.flags, port=port)
+        self.started.append(self.enter_context(executor))
+        return executor
 
 
 def write_fine_tune(folder):
@@ -189,10 +213,12 @@ def soak(model, fine_tune, requests, faults, seed=0, progress=lambda line: None)
             progress(f"round {number + 1} of {faults}: {fault}, {len(report.problems)} problems so far")
         _check_rollout(cluster, fine_tune, rounds[0], expected, clients, report)
         progress(f"rollout: {len(report.problems)} problems")
-        log = cluster.frontend.log
-    report.counts["reloads"] = len(re.findall("failures=", log))
+        frontend_log = cluster.frontend.log
+        log = frontend_log + "".join(executor.log for executor in cluster.started)
+    report.counts["reloads"] = len(re.findall("failures=", frontend_log))
     report.counts["refused by a quota"] = len(re.findall("outcome='QUOTA'", log))
     report.counts["resubmissions"] = len(re.findall("resubmitting", log))
+    report.counts["sessions replayed"] = len(re.findall("replaying a session", log))
     if "Traceback" in log:
         report.problems.append(log[log.index("Traceback") :][:2000])
     report.check_memory()

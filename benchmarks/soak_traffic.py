@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+import uuid
 from dataclasses import dataclass
 
 import grpc
@@ -16,7 +17,12 @@ from tokenloom.v1 import inference_pb2_grpc, session_pb2, session_pb2_grpc
 HANG_SECONDS = 240
 SLOW_READER_SECONDS = 1
 PAGE_SIZE = 16
-SHARES = {"stream": 40, "unary": 18, "cancelled": 12, "slow": 4, "score": 7, "embed": 7, "session": 12}
+SHARES = {"stream": 40, "unary": 18, "cancelled": 12, "slow": 4, "score": 7, "embed": 7}
+SHARES |= {"session": 12, "snapshot": 4}
+# A session that is silent for this long is parked.
+PAUSE_SECONDS = 0.7
+# One that a failed try leaves behind must be gone before the executors are checked for leaks.
+SNAPSHOT_SECONDS = 20
 # Each tenant's token is its name. The last has so few places that it is often told to wait.
 TENANTS = ["search", "support", "research", "trial"]
 
@@ -52,13 +58,16 @@ def tenant_of(seed):
 
 
 def send(service, seed, disturbed, outages=True):
-    """Tries again only where a caller is meant to: a generation must survive any lost executor by itself."""
+    """Tries again only where a caller is meant to: generations and sessions must survive a lost executor."""
     kind, tenant = kind_of(seed), tenant_of(seed)
     retried = {"QUOTA"} if tenant == "trial" else set()
-    if kind == "session":
+    if kind in ("session", "snapshot"):
         retried.add("OUT_OF_PAGES")
+    if kind == "snapshot":
+        # It is lost if the store goes with its executor, and other weights can't use it.
+        retried |= {"SNAPSHOT", "EXECUTOR_LOST"}
     if outages:
-        retried |= {"NOT_READY", "EXECUTOR_LOST"} if kind == "session" else {"NOT_READY"}
+        retried.add("NOT_READY")
     options = {"timeout": HANG_SECONDS, "metadata": bearer(tenant)}
     deadline = time.monotonic() + HANG_SECONDS
     while True:
@@ -88,7 +97,9 @@ def _send_once(service, kind, dice, disturbed, options):
         answer = service.inference.Embed(asked, **options)
         return Outcome([], list(answer.embeddings), fingerprint=answer.fingerprint)
     if kind == "session":
-        return _decode_in_session(service, prompt, dice, options)
+        return _decode_in_session(service, prompt, dice, disturbed, options)
+    if kind == "snapshot":
+        return _hand_over_a_snapshot(service, prompt, dice, disturbed, options)
     asked = _generation(prompt, dice, long=kind == "slow")
     if kind == "unary" or not disturbed:
         return _outcome(service.inference.Generate(asked, **options))
@@ -136,24 +147,72 @@ def _read_slowly(service, asked, dice, options):
     return _outcome(join(messages), reason or "")
 
 
-def _decode_in_session(service, prompt, dice, options):
-    count, sample = dice.randint(4, 40), {"seed": dice.getrandbits(32)}
-    pages = range((len(prompt) + count) // PAGE_SIZE + 1)
-    commands = [{"allocate": {"kind": session_pb2.RESOURCE_KIND_KV_PAGE, "handles": pages}}]
-    for index in range(count):
-        last_page, last_slot = divmod(len(prompt) + index - 1, PAGE_SIZE)
+def _decode_in_session(service, prompt, dice, disturbed, options):
+    """Decodes, forks, and goes on in both branches, one of which is rolled back first."""
+    count, more, sample = dice.randint(4, 24), dice.randint(2, 8), {"seed": dice.getrandbits(32)}
+    end, pauses = len(prompt) + count - 1, dice.random() < 0.6 and disturbed
+    pages = range((end + more) // PAGE_SIZE + 1)
+    fork = range(100, 100 + len(pages))
+    before = [{"allocate": _pages(pages)}, *_decoding(pages, 0, prompt, count, sample)]
+    before.append({"fork": {"source": _pages(pages), "handles": fork}})
+    after = [
+        {"queue": 1, "after": [len(before)], **command}
+        for command in _decoding(fork, end - 3, prompt[:2], more, sample)
+    ]
+    after += _decoding(pages, end, None, more, sample)
+    return Outcome([_run_session(service, [before, after], pauses, options)])
+
+
+def _hand_over_a_snapshot(service, prompt, dice, disturbed, options):
+    """A second session, on whichever executor is less busy, goes on from where the first has ended."""
+    name, sample = uuid.uuid4().hex, {"seed": dice.getrandbits(32)}
+    pages = range(-(-len(prompt) // PAGE_SIZE))
+    export = {"name": name, "resources": _pages(pages), "ttl_seconds": SNAPSHOT_SECONDS}
+    first = [
+        {"allocate": _pages(pages)},
+        *_decoding(pages, 0, prompt, 1, sample),
+        {"export_snapshot": export},
+    ]
+    tokens = _run_session(service, [first], False, options)
+    start = [{"import_snapshot": {"name": name}}, {"drop_snapshot": {"name": name}}]
+    rest = [{"allocate": _pages([len(pages)])}]
+    rest += _decoding(range(len(pages) + 1), len(prompt), tokens, PAGE_SIZE, sample)
+    return Outcome([tokens + _run_session(service, [start, rest], disturbed, options)])
+
+
+def _pages(handles):
+    return {"kind": session_pb2.RESOURCE_KIND_KV_PAGE, "handles": handles}
+
+
+def _decoding(pages, slot, tokens, count, sample):
+    """Passes from this slot on that sample `count` tokens. The first runs `tokens`, or the last sampled."""
+    for _ in range(count):
+        rows = len(tokens) if tokens else 1
+        last_page, last_slot = divmod(slot + rows - 1, PAGE_SIZE)
         forward = {
-            "inputs": [{"last_sampled": True} if index else {"tokens": {"ids": prompt}}],
+            "inputs": [{"tokens": {"ids": tokens}} if tokens else {"last_sampled": True}],
             "kv_pages": pages[: last_page + 1],
             "last_page_len": last_slot + 1,
-            "outputs": [{"row": 0 if index else len(prompt) - 1, "sample": sample}],
+            "outputs": [{"row": rows - 1, "sample": sample}],
         }
-        commands.append({"forward": forward})
-    requests = (session_pb2.OpenRequest(id=number, **command) for number, command in enumerate(commands, 1))
-    responses = list(session_pb2_grpc.SessionServiceStub(service.channel).Open(requests, **options))
+        yield {"forward": forward}
+        slot, tokens = slot + rows, None
+
+
+def _run_session(service, bursts, pauses, options):
+    """Returns what was sampled, in the order of the requests."""
+
+    def requests():
+        ids = itertools.count(1)
+        for number, burst in enumerate(bursts):
+            time.sleep(PAUSE_SECONDS if number and pauses else 0)
+            yield from (session_pb2.OpenRequest(id=next(ids), **command) for command in burst)
+
+    stream = session_pb2_grpc.SessionServiceStub(service.channel).Open(requests(), **options)
+    responses = sorted(stream, key=lambda response: response.id)
     for response in responses:
         if response.HasField("failure"):
             raise Failed(response.failure.reason)
-    if len(responses) != len(commands):
-        raise Failed(f"{len(responses)} responses to {len(commands)} requests")
-    return Outcome([[output.sample.token_id for response in responses for output in response.outputs]])
+    if [response.id for response in responses] != list(range(1, sum(map(len, bursts)) + 1)):
+        raise Failed("responses that don't match the requests")
+    return [output.sample.token_id for response in responses for output in response.outputs]

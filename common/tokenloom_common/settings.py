@@ -143,7 +143,7 @@ class ExecutorSettings(ServerSettings):
     session_share: float = _sessions(0.5, "The share of KV pages that sessions may hold.", min=0, max=0.9)
     session_idle_seconds: int = _sessions(300, "A session that is silent this long ends.", min=1, max=2**31)
     session_park_seconds: float = _sessions(
-        5.0, "With a lower KV tier, a session that is silent this long gives its pages back.", min=0.01
+        2.0, "With --kv-store, a session that is silent this long gives its pages back.", min=0.01
     )
     snapshot_seconds: int = _sessions(3600, "The longest that a snapshot may live.", min=1, max=2**31)
     step_timeout_seconds: float = _operation(120.0, "If a step takes longer, the executor exits.", min=1)

@@ -18,8 +18,6 @@ PROTOCOL_VERSION = 4
 
 # The link joins several requests in one message, and a resumed request brings its output along.
 MAX_LINK_MESSAGE_BYTES = 8 * MAX_MESSAGE_BYTES
-# How many of a session's answered requests `after` can name. A frontend hands these to the next executor.
-REMEMBERED_OUTCOMES = 4096
 
 log = structlog.get_logger()
 

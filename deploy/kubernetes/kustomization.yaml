@@ -1,7 +1,8 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [executor.yaml, frontend.yaml]
-# components: [tls]
+# Either or both:
+# components: [tls, valkey]
 
 # Any flag of either service can go here, as its TOKENLOOM_ variable.
 configMapGenerator:

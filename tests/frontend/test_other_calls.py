@@ -99,7 +99,7 @@ def test_messages_within_the_limit_pass_both_hops(service, executor):
     ("count", "size", "let_in"), [(50, 0, MAX_IN_FLIGHT), (3, 17 << 20, 2)], ids=["many", "large"]
 )
 def test_a_session_is_read_only_so_far_ahead_and_answered_in_full(service, executor, count, size, let_in):
-    requests = [session_pb2.OpenRequest(id=n + 1, drop_snapshot={"name": "x" * size}) for n in range(count)]
+    requests = [session_pb2.OpenRequest(id=n + 1, import_snapshot={"name": "x" * size}) for n in range(count)]
     before, executor.answering = len(executor.session_requests), False
     stream = open_session(service, requests)
     wait_until(lambda: len(executor.session_requests) - before >= let_in)

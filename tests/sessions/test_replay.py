@@ -59,6 +59,8 @@ def send_random_commands(fleet, session, model, chance, racing, snapshots=False)
         if any("snapshot" in name for name in fields) and not snapshots:
             continue
         reads, writes = commands.reads, commands.writes
+        if any("snapshot" in name for name in fields):
+            writes = {*writes, "snapshots"}
         if not racing:
             fields["after"] = [
                 request.id
@@ -257,7 +259,7 @@ def test_a_session_waits_for_an_executor_that_has_room_and_its_own_weights():
         ("other weights", {}),
         ("within 0 s", {"failover_seconds": 0}),
         ("1 in a row", {"max_resubmissions": 0}),
-        ("no such snapshot", {}),
+        ("is lost", {}),
     ],
 )
 def test_a_session_that_cannot_move_ends_with_the_cause(cause, settings):
@@ -284,7 +286,7 @@ def test_a_replay_never_takes_another_snapshot_of_the_same_name():
             session.run(import_snapshot={"name": "s", "first_handle": 1})
         fleet.kill(replace=False)
         fleet.settle()
-        assert "replaced" in sessions[0].ending.message
+        assert "is lost" in sessions[0].ending.message
 
 
 def test_only_losses_in_a_row_count_against_a_session():

@@ -5,6 +5,7 @@ import itertools
 import time
 from types import SimpleNamespace
 
+from tests.support.toy_runner import Rig
 from tokenloom.v1 import session_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_common.failures import RequestError
@@ -35,21 +36,25 @@ class ToyPeer:
         self.bulk = ExecutorLink(_DIALER, self.address, self.address, False, lambda: None)
         model = {"page_size": PAGE_SIZE, "max_batch_tokens": rig.runner.limits.rows}
         self.bulk.welcome = executor_pb2.Welcome(model=model, session_limits=rig.shared.describe())
-        self.answers = []
+        # So that the rig can send generations of its own.
+        self.answers, rig._last_id = [], 1 << 20
         rig.link.send = self.answers.append
 
     @property
     def load(self):
         return len(self.bulk.receivers)
 
-    def turn(self, answering=True):
+    def turn(self):
         while self.bulk._outbox:
             message = executor_pb2.LinkRequest.FromString(self.bulk._outbox.popleft())
             self.rig.intake.receive(self.rig.link, message)
         self.bulk._outbox_bytes = 0
         self.rig.turn()
-        while answering and self.answers:
-            deliver(self.answers.pop(0).step, self.bulk.receivers, 0)
+
+    def answer(self):
+        while self.answers:
+            deliver(step := self.answers.pop(0).step, self.bulk.receivers, 0)
+            Rig._receive(self.rig, step)
 
 
 class FleetSession:
@@ -158,7 +163,9 @@ class Fleet:
         for _ in range(count):
             self._run_tasks()
             for peer in self.pool.ready:
-                peer.turn(answering)
+                peer.turn()
+                if answering:
+                    self.loop.call_soon(peer.answer)
 
     def until(self, condition):
         deadline = time.monotonic() + 60

@@ -1,5 +1,6 @@
 """What was run in the slots of a session's pages, so that a recurrent state can be computed again."""
 
+import secrets
 from collections.abc import Iterable
 from itertools import count
 from typing import Any
@@ -10,7 +11,8 @@ from tokenloom.v1 import common_pb2
 from tokenloom_executor.cache.recurrent import StatePool
 from tokenloom_kernels.layout import PAGE_SIZE
 
-_serials = count(1)
+# A stored snapshot's rows keep their serials, so those of two executors must not meet.
+_serials = count(1 + secrets.randbits(62))
 
 
 class SlotInput:

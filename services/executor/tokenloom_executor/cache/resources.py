@@ -4,6 +4,7 @@ A session's page keeps its block in every group, windowed or not, since its clie
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from tokenloom_common.failures import RequestError
 from tokenloom_executor.cache.inputs import PageInputs
@@ -11,13 +12,32 @@ from tokenloom_executor.cache.manager import BlockTables, CacheManager
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
+class PageRecord(NamedTuple):
+    """A copy of a page in the store."""
+
+    key: bytes
+    # Until this time, it will outlast a session that goes idle.
+    fresh: float
+
+
 class Resource:
-    __slots__ = ("_manager", "_pool", "blocks", "inputs", "owners", "recallable", "users", "written")
+    __slots__ = (
+        "_manager",
+        "_pool",
+        "blocks",
+        "inputs",
+        "owners",
+        "parked",
+        "recallable",
+        "record",
+        "users",
+        "written",
+    )
 
     def __init__(self, pool: "ResourcePool") -> None:
         self._pool = pool
         self._manager = manager = pool.manager
-        self.blocks = [manager.pool.take() for _ in range(manager.layout.groups)]
+        self.take_blocks()
         # One bit for each slot that may be read. The others hold whatever the last holder left.
         self.written = 0
         # On a recurrent model: what was run in each slot.
@@ -27,6 +47,9 @@ class Resource:
         # How many commands in flight touch it, and how many would give it back to a handle by failing.
         self.users = 0
         self.recallable = 0
+        # A parked page has no blocks, and doesn't count as pinned. A write makes its record out of date.
+        self.parked = False
+        self.record: PageRecord | None = None
 
     @property
     def leading_slots(self) -> int:
@@ -37,14 +60,41 @@ class Resource:
         """For `Step.copy_blocks`."""
         return zip(self.blocks, source.blocks, strict=True)
 
+    def take_blocks(self) -> None:
+        self.blocks = [self._manager.pool.take() for _ in range(self._manager.layout.groups)]
+
+    def park(self) -> None:
+        """Its blocks stay cached under its record's key."""
+        for address, block in zip(self._addresses(), self.blocks, strict=False):
+            self._manager.pool.publish(address, block)
+        self._manager.pool.release(self.blocks)
+        self._manager.pinned -= bool(self.owners)
+        self.blocks, self.parked = [], True
+
+    def unpark(self) -> None:
+        """It counts as pinned again. It gets blocks from `reclaim` or `take_blocks`."""
+        self._manager.pinned += bool(self.owners)
+        self.parked = False
+
+    def reclaim(self) -> bool:
+        """Takes back the blocks that it had, if all are still cached."""
+        pool = self._manager.pool
+        found = [block for block in map(pool.find, self._addresses()) if block is not None]
+        if len(found) == self._manager.layout.groups:
+            self.blocks = found
+            for block in found:
+                pool.share(block)
+        pool.forget(found)
+        return bool(self.blocks)
+
     def own(self) -> None:
-        self._manager.pinned += not self.owners
+        self._manager.pinned += not (self.owners or self.parked)
         self._pool.owned += not self.owners
         self.owners += 1
 
     def disown(self) -> None:
         self.owners -= 1
-        self._manager.pinned -= not self.owners
+        self._manager.pinned -= not (self.owners or self.parked)
         self._pool.owned -= not self.owners
         self._release_if_unheld()
 
@@ -56,8 +106,14 @@ class Resource:
     def _release_if_unheld(self) -> None:
         if not (self.owners or self.users):
             self._manager.pool.release(self.blocks)
+            for address in self._addresses():
+                self._manager.pool.forget_key(address)
             if self.inputs:
                 self.inputs.clear()
+
+    def _addresses(self) -> list[tuple[bytes, int]]:
+        groups = range(self._manager.layout.groups)
+        return [(self.record.key, group) for group in groups] if self.record else []
 
 
 class ResourcePool:
@@ -88,14 +144,17 @@ class ResourcePool:
         return self._first_state + embedding.blocks[0]
 
     def require_room(self, count: int) -> None:
-        pinned, available = self.manager.pinned, self.manager.available
         if self.limit is not None and self.owned + count > self.limit:
             cause = f"the tenant's sessions and snapshots hold {self.owned} of its {self.limit} session_pages"
             raise RequestError("QUOTA", self.shortage(count, cause).message, limit=self.limit)
-        if pinned + count > self.quota:
-            raise self.shortage(count, f"sessions and snapshots hold {pinned} of their {self.quota}")
-        if count > available:
+        self.require_share(count)
+        if count > (available := self.manager.available):
             raise self.shortage(count, f"other requests leave {available} free")
+
+    def require_share(self, count: int) -> None:
+        """Whether sessions may hold this many more, even if other requests have them just now."""
+        if (pinned := self.manager.pinned) + count > self.quota:
+            raise self.shortage(count, f"sessions and snapshots hold {pinned} of their {self.quota}")
         if pinned + count + (promised := self._promised()) > self.manager.total:
             raise self.shortage(
                 count, f"a request that is under way needs {promised} of the {self.manager.total}"

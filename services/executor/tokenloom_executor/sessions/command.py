@@ -1,21 +1,24 @@
 """One request of a session, from its arrival to its response."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import structlog
 
 from tokenloom.v1 import session_pb2
 from tokenloom_common.failures import RequestError
-from tokenloom_executor.scheduling.job import Job
+from tokenloom_executor.scheduling.job import Flow, Job
 from tokenloom_executor.scheduling.plan import StepOutput
 from tokenloom_executor.scheduling.step import Step
 from tokenloom_executor.sessions.leases import SharedLease
 from tokenloom_executor.sessions.outputs import Samples
 from tokenloom_executor.sessions.state import SessionState
-from tokenloom_executor.sessions.transaction import Transaction
+from tokenloom_executor.sessions.tasks import spawn
+from tokenloom_executor.sessions.transaction import NotYet, Transaction
 
+T = TypeVar("T")
 log = structlog.get_logger()
 
 
@@ -57,6 +60,24 @@ class Command:
         self.samples = queue.samples
         self.lease: SharedLease | None = None
         self.job: CommandJob | None = None
+        self._task: Future[Any] | None = None
+
+    @property
+    def origin(self) -> str:
+        """The same on any executor that it is sent to."""
+        return f"{self.session.name} {self.message.id}"
+
+    @property
+    def flow(self) -> Flow:
+        return self.session.flow(self.message.priority)
+
+    def wait_for(self, start: Callable[[], Coroutine[Any, None, T]]) -> T:
+        """Starts a task at the first call, and raises NotYet until it has ended."""
+        task: Future[T] = self._task or spawn(self.session.shared.engine, start())
+        self._task = None if task.done() else task
+        if self._task:
+            raise NotYet
+        return task.result()
 
     def release(self) -> None:
         self.changes.release()
@@ -81,7 +102,7 @@ class CommandJob(Job[OnRetire]):
     """The part of a request that needs steps. It runs in later steps than the one before it on its queue."""
 
     def __init__(self, command: Command) -> None:
-        super().__init__(command.session.flow(command.message.priority))
+        super().__init__(command.flow)
         self.command = command
         self.scheduler = command.session.shared.scheduler
         self.previous: CommandJob | None = None

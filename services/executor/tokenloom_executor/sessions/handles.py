@@ -1,9 +1,11 @@
 """The commands that only change handles and snapshots, and so need no step."""
 
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from functools import partial
+from typing import Any
 
 from tokenloom.v1 import session_pb2
-from tokenloom_common.failures import RequestError, bad_field
+from tokenloom_common.failures import bad_field
 from tokenloom_executor.cache.resources import Resource
 from tokenloom_executor.sessions.command import Command
 from tokenloom_executor.sessions.transaction import HandleTable, require_distinct
@@ -16,8 +18,8 @@ def start(command: Command) -> None:
     if (limit := session.pages.pool.limit) is not None:
         info.max_pages = min(info.max_pages, limit)
     if request.near_snapshot:
-        found = session.shared.snapshots.find(session.tenant, request.near_snapshot, "start.near_snapshot")
-        info.snapshot.CopyFrom(found.description)
+        describe = partial(session.shared.snapshots.describe, session.tenant, request.near_snapshot)
+        info.snapshot.CopyFrom(command.wait_for(partial(describe, "start.near_snapshot")))
 
 
 def allocate(command: Command) -> None:
@@ -50,30 +52,33 @@ def fork(command: Command) -> None:
 
 def export_snapshot(command: Command) -> None:
     session, request = command.session, command.message.export_snapshot
-    _, resources = _find(command, request.resources, "export_snapshot.resources")
-    require_distinct(request.resources.handles, "export_snapshot.resources.handles")
-    snapshot = session.shared.snapshots.add(session.tenant, request, resources)
-    _keep_checkpoints(resources)
-    command.response.snapshot.CopyFrom(snapshot.description)
+
+    def export() -> Coroutine[Any, None, session_pb2.Snapshot]:
+        _, resources = _find(command, request.resources, "export_snapshot.resources")
+        require_distinct(request.resources.handles, "export_snapshot.resources.handles")
+        _keep_checkpoints(resources)
+        return session.shared.snapshots.export(session, command.flow, request, resources, command.origin)
+
+    command.response.snapshot.CopyFrom(command.wait_for(export))
 
 
 def import_snapshot(command: Command) -> None:
     session, request, field = command.session, command.message.import_snapshot, "import_snapshot.first_handle"
-    snapshot = session.shared.snapshots.find(session.tenant, request.name, "import_snapshot.name")
-    if command.envelope.snapshot_id not in (b"", snapshot.id):
-        raise RequestError("SNAPSHOT", f"the snapshot {request.name!r} has been replaced by another")
-    command.snapshot_id = snapshot.id
+    fetch = partial(session.shared.snapshots.fetch, session, command.flow, request.name)
+    # It may have gone between the end of its fetch and this turn.
+    while not (snapshot := command.wait_for(partial(fetch, command.envelope.snapshot_id))).resources:
+        pass
     handles = range(request.first_handle, request.first_handle + len(snapshot.resources))
     if handles.stop > 1 << 32:
         raise bad_field(field, f"leaves no room below 2^32 for the snapshot's {len(handles)} handles")
     _share(command, session.table(snapshot.description.kind, field), handles, snapshot.resources, field)
     command.response.snapshot.CopyFrom(snapshot.description)
+    command.snapshot_id = snapshot.header.id
 
 
 def drop_snapshot(command: Command) -> None:
     session, name = command.session, command.message.drop_snapshot.name
-    session.shared.snapshots.find(session.tenant, name, "drop_snapshot.name")
-    session.shared.snapshots.drop(session.tenant, name)
+    command.wait_for(partial(session.shared.snapshots.drop, session.tenant, name, command.origin))
 
 
 def _keep_checkpoints(resources: list[Resource]) -> None:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from tokenloom_common.failures import RequestError, bad_field
-from tokenloom_common.transport import REMEMBERED_OUTCOMES
+from tokenloom_common.session_limits import REMEMBERED_OUTCOMES
 from tokenloom_executor.sessions.transaction import NotYet, bounded
 
 REMEMBERED = REMEMBERED_OUTCOMES

@@ -26,10 +26,15 @@ _HANDLERS = {
 }
 # Other sessions see what these do, so they can't be taken back and never start ahead of their turn.
 _IRREVOCABLE = ("export_snapshot", "drop_snapshot")
+# These wait for a parked session's pages. The others don't, so that a client can always free some.
+_WAKING = ("allocate", "copy_slots", "export_snapshot", "forward", "import_snapshot")
 
 
 class QueueOwner(Protocol):
     def respond(self, command: Command, error: RequestError | None) -> None: ...
+
+    def require_pages(self, command: Command) -> None:
+        """Raises NotYet until the session's parked pages are back, and RequestError if they can't be."""
 
     def wake(self, queue: "CommandQueue") -> None:
         """The queue has a request to start."""
@@ -109,6 +114,8 @@ class CommandQueue:
         if command.refusal is not None:
             raise command.refusal
         self.session.history.require(command.message.after)
+        if kind in _WAKING:
+            self._owner.require_pages(command)
         if kind == "resume_queue":
             self.halted_by = None
         else:

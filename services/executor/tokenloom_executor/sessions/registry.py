@@ -1,6 +1,7 @@
 """All of an executor's sessions."""
 
 import time
+from concurrent.futures import Future
 
 from tokenloom.v1 import admin_pb2
 from tokenloom_common.failures import RequestError
@@ -45,7 +46,11 @@ class SessionRegistry(SessionLists):
 
     def _sweep(self, now: float) -> None:
         self.shared.snapshots.expire(now)
+        swept, self.shared.next_sweep = self.shared.next_sweep, Future()
+        swept.set_result(None)
         seconds = self.shared.idle_seconds
         for session in list(self.open):
             if not session.unanswered and now - session.last_active > seconds:
                 session.end(RequestError("IDLE", f"the session sent no request in {seconds} s"))
+            else:
+                session.park_if_idle(now)

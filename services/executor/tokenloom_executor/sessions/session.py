@@ -12,6 +12,7 @@ from tokenloom_common.field_checks import check_enum
 from tokenloom_executor.jobs.results import Results, SessionResult
 from tokenloom_executor.sessions.command import Command, Envelope
 from tokenloom_executor.sessions.outputs import Samples
+from tokenloom_executor.sessions.parking import Parking
 from tokenloom_executor.sessions.queues import CommandQueue
 from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.transaction import Locked
@@ -41,6 +42,8 @@ class ServedSession:
         self._queues: dict[int, CommandQueue] = {}
         # Queues with a request to start, the one that has waited longest first.
         self.pending: dict[CommandQueue, None] = {}
+        stored = state.shared.stored_pages
+        self._parking = Parking(state, stored, self._lose_pages) if stored else None
 
     def restore_queues(self, queues: Iterable[tuple[int, Samples, int | None]]) -> None:
         """Takes each one's number, its samples, and the request that halted it. No request is open."""
@@ -78,6 +81,16 @@ class ServedSession:
         self.unanswered += 1
         queue.waiting.append(command)
         self.wake(queue)
+
+    def park_if_idle(self, now: float) -> None:
+        """Not without a log: a page that the store lost would then end the session."""
+        if self._parking and self.state.logged and not self.unanswered:
+            since = self.last_active
+            self._parking.park_if_due(now, since, lambda: self.last_active == since and not self.unanswered)
+
+    def require_pages(self, command: Command) -> None:
+        if self._parking:
+            self._parking.require_pages(command)
 
     def wake(self, queue: CommandQueue) -> None:
         self.pending[queue] = self._registry.pending[self] = None
@@ -134,8 +147,14 @@ class ServedSession:
         for table in (self.state.pages, self.state.embeddings):
             while table.resources:
                 table.resources.popitem()[1].disown()
+        if self._parking:
+            self._parking.close()
         self._queues, self.pending = {}, {}
         log.info("session ended", session=self.state.name, **({"reason": reason} if reason else {}))
+
+    def _lose_pages(self) -> None:
+        if self in self._registry.open:
+            self.end(RequestError("EXECUTOR_LOST", "the KV store has lost the session's parked pages"))
 
     def _check(self, command: Command, last_id: int) -> None:
         """What depends on the order of arrival, and the fields that all requests have."""

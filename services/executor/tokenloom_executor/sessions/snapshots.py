@@ -1,8 +1,16 @@
-"""Named resources that outlive their session."""
+"""Named resources that outlive their session, and with a store their executor.
 
+An executor holds the snapshots that it exported. With a store, others read a copy when a session imports one,
+and every use of a name first asks the store what has become of it. If the store doesn't answer, an executor
+goes by what it knows.
+"""
+
+import math
 import secrets
 import time
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Protocol
 
 from google.rpc import code_pb2
 
@@ -10,62 +18,230 @@ from tokenloom.v1 import session_pb2
 from tokenloom_common.failures import RequestError, bad_field
 from tokenloom_common.field_checks import check_at_most, check_name
 from tokenloom_executor.cache.resources import Resource
+from tokenloom_executor.engine import Engine
+from tokenloom_executor.scheduling.job import Flow
+from tokenloom_executor.sessions.snapshot_records import SnapshotHeader
+from tokenloom_executor.sessions.snapshot_store import SnapshotStore
+from tokenloom_executor.sessions.tasks import result, spawn
+from tokenloom_executor.sessions.transaction import HandleTable
 
 DEFAULT_SECONDS = 600
 # Snapshots may all share one page, so the quota alone doesn't bound their number.
 MAX_FOR_A_TENANT = 1024
+# How often an executor asks the store about all of its own snapshots.
+RECONCILE_SECONDS = 5.0
+# How long a copy from the store waits for another import.
+COPY_SECONDS = 2.0
+
+# A tenant, and a name.
+Name = tuple[str, str]
 
 
-@dataclass(frozen=True)
+class SnapshotUser(Protocol):
+    """What snapshots need of a session."""
+
+    tenant: str
+
+    def table(self, kind: session_pb2.ResourceKind, field: str) -> HandleTable: ...
+
+
+@dataclass(eq=False)
 class Snapshot:
+    header: SnapshotHeader
     description: session_pb2.Snapshot
+    # It owns each entry, until it is released and has none.
     resources: list[Resource]
+    # When it goes: one that was exported here expires, and a copy is kept for a while after each import.
     expires: float
-    # Tells it from any other that ever has its name.
-    id: bytes = field(default_factory=lambda: secrets.token_bytes(16))
+
+    @property
+    def shared(self) -> bool:
+        """Whether several handles have it, so that a copy takes no room of its own."""
+        first = self.resources[0]
+        return first.owners - self.resources.count(first) > 1
+
+    def release(self) -> None:
+        while self.resources:
+            self.resources.pop().disown()
 
 
 class Snapshots:
-    def __init__(self, max_seconds: int) -> None:
+    def __init__(self, engine: Engine, max_seconds: int, store: SnapshotStore | None) -> None:
+        self._engine, self._store = engine, store
         self._max_seconds = max_seconds
-        # By tenant and name.
-        self.held: dict[tuple[str, str], Snapshot] = {}
+        self.held: dict[Name, Snapshot] = {}
+        # By tenant and id: those that were read from the store, and those that are being read.
+        self._copies: dict[tuple[str, bytes], Snapshot] = {}
+        self._loading: dict[tuple[str, bytes], Future[None]] = {}
+        # What the store has yet to be told about names whose contents it has.
+        self._untold: dict[Name, SnapshotHeader] = {}
+        self._next_reconciling = 0.0
 
-    def find(self, tenant: str, name: str, field: str) -> Snapshot:
+    async def describe(self, tenant: str, name: str, field: str) -> session_pb2.Snapshot:
         check_name(name, field)
-        if (snapshot := self.held.get((tenant, name))) is None:
-            raise RequestError(
-                "SNAPSHOT", f"{field} is {name!r}, and this executor has no such snapshot", field=field
-            )
+        return _require_live(await self._look_up((tenant, name)), name, field).describe(name)
+
+    async def fetch(self, user: SnapshotUser, flow: Flow, name: str, snapshot_id: bytes) -> Snapshot:
+        """With an id, for a replay: that very snapshot, which the store keeps even after it was dropped."""
+        check_name(name, field := "import_snapshot.name")
+        key = user.tenant, name
+        if not snapshot_id:
+            header: SnapshotHeader | None = _require_live(await self._look_up(key), name, field)
+        elif here := self._find_here(key, snapshot_id):
+            header = here.header
+        else:
+            header = await self._store.find_id(user.tenant, snapshot_id) if self._store else None
+        if header and self._store and not self._find_here(key, header.id):
+            copy = user.tenant, header.id
+            if copy not in self._loading:
+                self._loading[copy] = spawn(self._engine, self._load(self._store, user, flow, name, header))
+            try:
+                await result(self._loading[copy])
+            finally:
+                self._loading.pop(copy, None)
+        if not (header and (snapshot := self._find_here(key, header.id))):
+            raise RequestError("SNAPSHOT", f"the snapshot {name!r} is lost", field=field)
+        if snapshot is not self.held.get(key):
+            snapshot.expires = time.monotonic() + COPY_SECONDS
         return snapshot
 
-    def add(self, tenant: str, request: session_pb2.ExportSnapshot, resources: list[Resource]) -> Snapshot:
-        name, kind = request.name, request.resources.kind
-        check_name(name, "export_snapshot.name")
-        if not name:
+    async def export(
+        self,
+        user: SnapshotUser,
+        flow: Flow,
+        request: session_pb2.ExportSnapshot,
+        resources: list[Resource],
+        origin: str,
+    ) -> session_pb2.Snapshot:
+        """`origin` names the request, which a frontend sends again if it lost the answer."""
+        key, kind = (user.tenant, request.name), request.resources.kind
+        self._check_export(request, resources)
+        # The snapshot's own hold may end while it is being saved.
+        for resource in resources:
+            resource.own()
+        try:
+            snapshot = self._add(key, request, resources, origin, await self._look_up(key))
+            if self._store:
+                pool = user.table(kind, "export_snapshot.resources.kind").pool
+                saved = await self._store.save(user.tenant, snapshot.header, resources, pool, flow)
+                if saved and self.held.get(key) is snapshot:
+                    snapshot.header = saved
+                    await self._tell(self._store, key, saved)
+        finally:
+            for resource in resources:
+                resource.disown()
+        return snapshot.description
+
+    async def drop(self, tenant: str, name: str, origin: str) -> None:
+        check_name(name, field := "drop_snapshot.name")
+        header = await self._look_up(key := (tenant, name))
+        if header and header.dropped and header.origin == origin:
+            return
+        header = _require_live(header, name, field)
+        if snapshot := self.held.pop(key, None):
+            snapshot.release()
+        if self._store and header.body_bytes:
+            await self._tell(self._store, key, header.model_copy(update={"dropped": True, "origin": origin}))
+
+    def expire(self, now: float) -> None:
+        for key in [key for key, snapshot in self.held.items() if snapshot.expires <= now]:
+            self.held.pop(key).release()
+        for copy, snapshot in list(self._copies.items()):
+            if snapshot.expires <= now and not (snapshot.shared and _is_live(snapshot.header)):
+                self._copies.pop(copy).release()
+        if self._store and self._store.writable and now >= self._next_reconciling:
+            self._next_reconciling = math.inf
+            spawn(self._engine, self._reconcile(self._store))
+
+    async def _look_up(self, key: Name) -> SnapshotHeader | None:
+        """The newest that is known of the name. Frees a snapshot that was dropped or replaced elsewhere."""
+        newest = await self._store.find_name(*key) if self._store else None
+        own = self.held.get(key)
+        for header in filter(None, [self._untold.get(key), own and own.header]):
+            if newest is None or not newest.supersedes(header):
+                newest = header
+        if own and newest is not own.header:
+            self.held.pop(key).release()
+        return newest
+
+    def _find_here(self, key: Name, snapshot_id: bytes) -> Snapshot | None:
+        own = self.held.get(key)
+        return own if own and own.header.id == snapshot_id else self._copies.get((key[0], snapshot_id))
+
+    async def _load(
+        self, store: SnapshotStore, user: SnapshotUser, flow: Flow, name: str, header: SnapshotHeader
+    ) -> None:
+        description = header.describe(name)
+        pool = user.table(description.kind, "import_snapshot.name").pool
+        if resources := await store.load(user.tenant, header, pool, flow):
+            # Its time starts when the fetch goes on, which may be a long step later.
+            self._copies[user.tenant, header.id] = Snapshot(header, description, resources, math.inf)
+
+    async def _tell(self, store: SnapshotStore, key: Name, header: SnapshotHeader) -> None:
+        self._untold[key] = header
+        if await store.set_name(*key, header) and self._untold.get(key) is header:
+            del self._untold[key]
+
+    async def _reconcile(self, store: SnapshotStore) -> None:
+        """Frees the snapshots that were dropped through other executors, and repeats writes that failed."""
+        for key in self.held.keys() | self._untold.keys():
+            untold = self._untold.get(key)
+            newest = await self._look_up(key)
+            if untold is None or self._untold.get(key) is not untold:
+                continue
+            if newest is untold and time.time() < untold.expires:
+                await self._tell(store, key, untold)
+            else:
+                del self._untold[key]
+        self._next_reconciling = time.monotonic() + RECONCILE_SECONDS
+
+    def _check_export(self, request: session_pb2.ExportSnapshot, resources: list[Resource]) -> None:
+        check_name(request.name, "export_snapshot.name")
+        if not request.name:
             raise bad_field("export_snapshot.name", "must not be empty")
         if not resources:
             raise bad_field("export_snapshot.resources.handles", "must not be empty")
         check_at_most(request.ttl_seconds, self._max_seconds, "export_snapshot.ttl_seconds")
-        if (tenant, name) in self.held:
-            raise RequestError("SNAPSHOT", f"there already is a snapshot {name!r}", code_pb2.ALREADY_EXISTS)
-        if sum(owner == tenant for owner, _ in self.held) >= MAX_FOR_A_TENANT:
+
+    def _add(
+        self,
+        key: Name,
+        request: session_pb2.ExportSnapshot,
+        resources: list[Resource],
+        origin: str,
+        earlier: SnapshotHeader | None,
+    ) -> Snapshot:
+        if earlier and _is_live(earlier) and earlier.origin != origin:
+            raise RequestError("SNAPSHOT", f"there already is a snapshot {key[1]!r}", code_pb2.ALREADY_EXISTS)
+        if replaced := self.held.pop(key, None):
+            replaced.release()
+        if sum(tenant == key[0] for tenant, _ in self.held) >= MAX_FOR_A_TENANT:
             message = f"a tenant can have at most {MAX_FOR_A_TENANT} snapshots"
             raise RequestError("OVERLOADED", message, limit=MAX_FOR_A_TENANT)
-
-        description = session_pb2.Snapshot(name=name, kind=kind, count=len(resources))
-        if kind == session_pb2.RESOURCE_KIND_KV_PAGE:
-            description.last_page_len = resources[-1].leading_slots
-        seconds = request.ttl_seconds or min(DEFAULT_SECONDS, self._max_seconds)
-        snapshot = self.held[tenant, name] = Snapshot(description, resources, time.monotonic() + seconds)
+        of_pages = request.resources.kind == session_pb2.RESOURCE_KIND_KV_PAGE
+        seconds, now = request.ttl_seconds or min(DEFAULT_SECONDS, self._max_seconds), time.time()
+        header = SnapshotHeader(
+            id=secrets.token_bytes(16),
+            origin=origin,
+            # Later than the last of its name, even if that one's executor has a clock that is ahead.
+            created=max(now, math.nextafter(earlier.created, math.inf)) if earlier else now,
+            expires=now + seconds,
+            kind="RESOURCE_KIND_KV_PAGE" if of_pages else "RESOURCE_KIND_EMBEDDING",
+            count=len(resources),
+            last_page_len=resources[-1].leading_slots if of_pages else 0,
+        )
         for resource in resources:
             resource.own()
+        snapshot = Snapshot(header, header.describe(key[1]), resources.copy(), time.monotonic() + seconds)
+        self.held[key] = snapshot
         return snapshot
 
-    def drop(self, tenant: str, name: str) -> None:
-        for resource in self.held.pop((tenant, name)).resources:
-            resource.disown()
 
-    def expire(self, now: float) -> None:
-        for key in [key for key, snapshot in self.held.items() if snapshot.expires <= now]:
-            self.drop(*key)
+def _is_live(header: SnapshotHeader) -> bool:
+    return not header.dropped and time.time() < header.expires
+
+
+def _require_live(header: SnapshotHeader | None, name: str, field: str) -> SnapshotHeader:
+    if header is None or not _is_live(header):
+        raise RequestError("SNAPSHOT", f"{field} is {name!r}, but there is no such snapshot", field=field)
+    return header

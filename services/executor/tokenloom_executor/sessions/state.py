@@ -1,5 +1,6 @@
 """What a session's commands read and change."""
 
+from concurrent.futures import Future
 from itertools import count
 
 from tokenloom.v1 import common_pb2, session_pb2
@@ -13,7 +14,9 @@ from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.scheduling.sampling import TokenRange
 from tokenloom_executor.sessions.history import History
 from tokenloom_executor.sessions.leases import Leases
+from tokenloom_executor.sessions.snapshot_store import SnapshotStore
 from tokenloom_executor.sessions.snapshots import Snapshots
+from tokenloom_executor.sessions.stored_pages import StoredPages
 from tokenloom_executor.sessions.transaction import HandleTable
 
 MAX_IN_FLIGHT = 256
@@ -32,7 +35,18 @@ class SharedState:
         # where it is, so half of them are for the new values.
         states = CacheManager(CacheLayout.of([AttentionSpec(1, 1)]), limits.spare_states)
         self.embeddings = ResourcePool("embedding", states, states.total // 2, first_state=limits.blocks)
-        self.snapshots = Snapshots(settings.snapshot_seconds)
+        self.park_seconds = settings.session_park_seconds
+        # None with no store.
+        self.stored_pages: StoredPages | None = None
+        store, cache = None, self.scheduler.cache
+        if cache.tiers and cache.tiers.store:
+            self.stored_pages = StoredPages(cache, cache.tiers)
+            store = SnapshotStore(
+                cache.tiers.store, self.stored_pages, self.scheduler, settings.snapshot_seconds
+            )
+        self.snapshots = Snapshots(engine, settings.snapshot_seconds, store)
+        # Ends at the registry's next look at all sessions, a few times a second.
+        self.next_sweep: Future[None] = Future()
         self.leases = Leases(engine)
         # The rows of those open passes that have several, and are still scheduled as decoding.
         self.small_rows = 0

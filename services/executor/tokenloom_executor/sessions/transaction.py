@@ -121,7 +121,7 @@ class Transaction:
         elif old.recallable or (spoiled and (old.users or self.ahead or not in_place)):
             raise NotYet
         else:
-            resource = old
+            resource, old.record = old, None
             self._lock(table, handle)
             self._writes.append((resource, resource.written, spoiled))
         resource.written = kept | filled

@@ -46,6 +46,8 @@ class _Unanswered(NamedTuple):
     request: SentRequest
     refusal: common_pb2.Failure | None
     cost: _Cost
+    # The name that it exports, imports or drops.
+    snapshot: str
 
 
 class SessionRelay(Receiver):
@@ -107,7 +109,7 @@ class SessionRelay(Receiver):
             self._stop()
 
     def responded(self, answer: executor_pb2.SessionResponse) -> None:
-        request, _, cost = self._unanswered.pop(answer.serial)
+        request, _, cost, _ = self._unanswered.pop(answer.serial)
         self._bill(cost, answer.response.HasField("failure"))
         self._events.put_nowait((answer.response, cost.size))
         oldest = next(iter(self._unanswered), self._next_serial)
@@ -155,7 +157,7 @@ class SessionRelay(Receiver):
         resumed = session_log.progress.to_proto(self._id, self._last_id)
         unlogged = [] if self._log else [self._id]
         self._link.send(executor_pb2.LinkRequest(resumed_sessions=[resumed], unlogged_session_ids=unlogged))
-        for serial, (request, refusal, _) in self._unanswered.items():
+        for serial, (request, refusal, *_) in self._unanswered.items():
             resent = executor_pb2.Resent(last_id=request.last_id)
             self._transmit(serial, session_pb2.OpenRequest.FromString(request.data), refusal, resent)
         self._first_fresh = self._next_serial
@@ -183,6 +185,9 @@ class SessionRelay(Receiver):
 
     async def _forward(self, request: session_pb2.OpenRequest | None, reader: Reader) -> None:
         while request is not None:
+            while self._would_change_an_answer(request):
+                self._written.clear()
+                await self._written.wait()
             self._accept(request)
             del request
             while self._unwritten >= self._max_in_flight or self._unwritten_bytes > MAX_MESSAGE_BYTES:
@@ -197,6 +202,13 @@ class SessionRelay(Receiver):
                 return
         self._half_closed = True
         self._events.put_nowait(None)
+
+    def _would_change_an_answer(self, request: session_pb2.OpenRequest) -> bool:
+        """An unanswered request may be sent again, and must then find its snapshot as it did before."""
+        if not (request.HasField("export_snapshot") or request.HasField("drop_snapshot")):
+            return False
+        name = _snapshot_of(request)
+        return bool(name) and any(each.snapshot == name for each in self._unanswered.values())
 
     def _accept(self, request: session_pb2.OpenRequest) -> None:
         account, refusal = self._call.account, None
@@ -216,7 +228,7 @@ class SessionRelay(Receiver):
         self._unwritten += 1
         self._unwritten_bytes += cost.size
         sent = SentRequest(request.SerializeToString(), request.queue, self._last_id)
-        self._unanswered[self._next_serial] = _Unanswered(sent, refusal, cost)
+        self._unanswered[self._next_serial] = _Unanswered(sent, refusal, cost, _snapshot_of(request))
         self._transmit(self._next_serial, request, refusal)
         self._next_serial += 1
         self._last_id = max(request.id, self._last_id or 0)
@@ -243,6 +255,11 @@ class SessionRelay(Receiver):
     def _bill_all(self, failed: bool) -> None:
         while self._unanswered:
             self._bill(self._unanswered.popitem()[1].cost, failed)
+
+
+def _snapshot_of(request: session_pb2.OpenRequest) -> str:
+    named = request.export_snapshot.name or request.import_snapshot.name or request.drop_snapshot.name
+    return (named or request.start.near_snapshot)[: MAX_NAME_LENGTH + 1]
 
 
 def _cost(request: session_pb2.OpenRequest, model: inference_pb2.Model) -> _Cost:

@@ -9,13 +9,13 @@ from tokenloom_frontend.core.replay.values import (
     EMBEDDING,
     PAGE,
     Blank,
-    Copy,
-    Import,
-    Part,
+    LoggedValue,
+    PageRows,
     Prefix,
+    ResultPart,
     RowDetails,
-    Rows,
-    Value,
+    SlotCopy,
+    SnapshotImport,
     Vector,
     reachable,
 )
@@ -29,15 +29,15 @@ class Effect(NamedTuple):
     request: bytes
     # What `last_sampled` stood for.
     last_token: int
-    imported: Import | None
+    imported: SnapshotImport | None
 
 
 class SessionContents:
     def __init__(self, page_size: int) -> None:
         self.page_size = page_size
-        self.held: dict[session_pb2.ResourceKind, dict[int, Value]] = {PAGE: {}, EMBEDDING: {}}
+        self.held: dict[session_pb2.ResourceKind, dict[int, LoggedValue]] = {PAGE: {}, EMBEDDING: {}}
         # Equal lists of pages are one Prefix, so that they can be compared by identity.
-        self._prefixes: dict[tuple[Prefix | None, Value], Prefix] = {}
+        self._prefixes: dict[tuple[Prefix | None, LoggedValue], Prefix] = {}
         # Of the values that `sweep` found, and of all that were made since.
         self._value_bytes = 0
 
@@ -46,7 +46,7 @@ class SessionContents:
         """In bytes. It may count values that are gone, until the next `sweep`."""
         return self._value_bytes + _HANDLE_BYTES * sum(map(len, self.held.values()))
 
-    def roots(self) -> Iterator[Value]:
+    def roots(self) -> Iterator[LoggedValue]:
         for table in self.held.values():
             yield from table.values()
 
@@ -78,17 +78,19 @@ class SessionContents:
             case "import_snapshot" if whole := effect.imported:
                 first = request.import_snapshot.first_handle
                 self._value_bytes += whole.size
-                parts = [Part(whole, index) for index in range(whole.count)]
+                parts = [ResultPart(whole, index) for index in range(whole.count)]
                 self._bind(whole.kind, range(first, first + whole.count), parts)
 
-    def _find(self, kind: session_pb2.ResourceKind, handles: Sequence[int]) -> list[Value]:
+    def _find(self, kind: session_pb2.ResourceKind, handles: Sequence[int]) -> list[LoggedValue]:
         return list(map(self.held[kind].__getitem__, handles))
 
-    def _bind(self, kind: session_pb2.ResourceKind, handles: Sequence[int], new: Sequence[Value]) -> None:
+    def _bind(
+        self, kind: session_pb2.ResourceKind, handles: Sequence[int], new: Sequence[LoggedValue]
+    ) -> None:
         self.held[kind].update(zip(handles, new, strict=True))
         self._value_bytes += sum(value.size for value in new)
 
-    def _prefix(self, prefix: Prefix | None, pages: Sequence[Value]) -> Prefix | None:
+    def _prefix(self, prefix: Prefix | None, pages: Sequence[LoggedValue]) -> Prefix | None:
         known = self._prefixes
         for page in pages:
             if (longer := known.get((prefix, page))) is None:
@@ -106,7 +108,7 @@ class SessionContents:
         adapter = request.adapter.SerializeToString() if request.adapter.name else b""
         handles, size = request.kv_pages[:], self.page_size
         # For each page that it writes: the value, and the row of the pass that its first token would be.
-        written: list[tuple[Rows, int]] = []
+        written: list[tuple[PageRows, int]] = []
         offset = 0
         if handles:
             first, offset = divmod((len(handles) - 1) * size + request.last_page_len - len(tokens), size)
@@ -117,18 +119,20 @@ class SessionContents:
                     prefix = self._prefix(prefix, [written[-1][0]])
                 start, end = max(row, 0), min(row + size, len(tokens))
                 details = _details(request, embeddings, start, end)
-                rows = _joined(Rows(prefix, pages[page], start - row, tokens[start:end], details, adapter))
+                rows = _joined(
+                    PageRows(prefix, pages[page], start - row, tokens[start:end], details, adapter)
+                )
                 written.append((rows, row + rows.offset))
             self._bind(PAGE, handles[first:], [rows for rows, _ in written])
         if not (stored := [output for output in request.outputs if output.HasField("embedding")]):
             return
         if not handles:
             details = _details(request, embeddings, 0, len(tokens))
-            written = [(rows := Rows(None, None, 0, tokens, details, adapter, paged=False), 0)]
+            written = [(rows := PageRows(None, None, 0, tokens, details, adapter, paged=False), 0)]
             self._value_bytes += rows.size
         for output in stored:
             rows, first_row = written[(offset + output.row) // size if handles else 0]
-            self._bind(EMBEDDING, [output.embedding], [Part(rows, output.row - first_row)])
+            self._bind(EMBEDDING, [output.embedding], [ResultPart(rows, output.row - first_row)])
 
     def _copy_slots(self, request: session_pb2.CopySlots) -> None:
         size, start = self.page_size, request.target_start
@@ -142,14 +146,14 @@ class SessionContents:
         slots = array("I", [sources[page] * size + offset for page, offset in places])
         touched = range(start // size, -(-end // size))
         targets = [None if start <= page * size <= end - size else all_targets[page] for page in touched]
-        copy = Copy(list(sources), slots, targets, start % size, request.position_shift)
+        copy = SlotCopy(list(sources), slots, targets, start % size, request.position_shift)
         self._value_bytes += copy.size
         handles = request.target_pages[touched.start : touched.stop]
-        self._bind(PAGE, handles, [Part(copy, index) for index in range(len(handles))])
+        self._bind(PAGE, handles, [ResultPart(copy, index) for index in range(len(handles))])
 
 
 def _details(
-    request: session_pb2.ForwardPass, embeddings: dict[int, Value], start: int, end: int
+    request: session_pb2.ForwardPass, embeddings: dict[int, LoggedValue], start: int, end: int
 ) -> RowDetails | None:
     if not (embeddings or request.positions or request.mask):
         return None
@@ -161,17 +165,17 @@ def _details(
     return details if any(details) else None
 
 
-def _joined(rows: Rows) -> Rows:
+def _joined(rows: PageRows) -> PageRows:
     """Drops the rows that these overwrite, and takes in the plain ones that they go on from.
 
     So a page that was decoded token by token is one value, and is replayed as part of a prompt.
     """
-    while isinstance(base := rows.base, Rows) and rows.offset <= base.offset:
+    while isinstance(base := rows.base, PageRows) and rows.offset <= base.offset:
         rows.base = base.base
     if not rows.offset:
         rows.base = None
     elif (
-        isinstance(base, Rows)
+        isinstance(base, PageRows)
         and (base.prefix, base.adapter) == (rows.prefix, rows.adapter)
         and not (base.details or rows.details)
     ):

@@ -9,7 +9,7 @@ from tokenloom.v1 import session_pb2
 from tokenloom_common import executor_pb2
 from tokenloom_frontend.core.replay.contents import Effect, SessionContents
 from tokenloom_frontend.core.replay.progress import SessionProgress
-from tokenloom_frontend.core.replay.values import VALUE_BYTES, Import
+from tokenloom_frontend.core.replay.values import VALUE_BYTES, SnapshotImport
 
 # For the logs of all sessions together. It is apart from the calls' budget, so that logs refuse no call.
 ALL_LOGS_BYTES = 128 << 20
@@ -64,11 +64,11 @@ class SessionLog:
         return True
 
 
-def _import_of(answer: executor_pb2.SessionResponse) -> Import | None:
+def _import_of(answer: executor_pb2.SessionResponse) -> SnapshotImport | None:
     if not answer.snapshot_id:
         return None
     snapshot: session_pb2.Snapshot = answer.response.snapshot
-    return Import(snapshot.name, answer.snapshot_id, snapshot.kind, snapshot.count)
+    return SnapshotImport(snapshot.name, answer.snapshot_id, snapshot.kind, snapshot.count)
 
 
 # Makes a session give its log up, and takes the reason.

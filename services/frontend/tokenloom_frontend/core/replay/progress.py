@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tokenloom.v1 import session_pb2
 from tokenloom_common import executor_pb2
-from tokenloom_common.transport import REMEMBERED_OUTCOMES
+from tokenloom_common.session_limits import REMEMBERED_OUTCOMES
 
 _QUEUE_BYTES = 192
 

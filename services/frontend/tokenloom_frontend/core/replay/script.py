@@ -19,13 +19,13 @@ from tokenloom_frontend.core.replay.values import (
     EMBEDDING,
     PAGE,
     Blank,
-    Copy,
-    Import,
-    Part,
+    LoggedValue,
+    PageRows,
     Prefix,
+    ResultPart,
     RowDetails,
-    Rows,
-    Value,
+    SlotCopy,
+    SnapshotImport,
     Vector,
     kind_of,
     reachable,
@@ -37,11 +37,11 @@ _NO_DETAILS = RowDetails({}, array("I"), [])
 
 
 @dataclass
-class _Pass:
+class _ReplayPass:
     """Rows that follow one another. All but the first are plain, and start a new page."""
 
-    pages: list[Rows]
-    stored: list[Part] = field(default_factory=list)
+    pages: list[PageRows]
+    stored: list[ResultPart] = field(default_factory=list)
 
 
 class ReplayScript:
@@ -51,18 +51,18 @@ class ReplayScript:
         self._held, self._page_size = contents.held, contents.page_size
         self._clients_handles = sorted({*contents.held[PAGE], *contents.held[EMBEDDING]})
         self._next_handle = self._passed = 0
-        self._handles: dict[Value, int] = {}
-        self._steps: list[Fields | _Pass] = []
+        self._handles: dict[LoggedValue, int] = {}
+        self._steps: list[Fields | _ReplayPass] = []
         # Passes that a later page can still join, by their last page. Joining takes that page early, so it
         # isn't done past a request that frees any.
-        self._open: dict[Value, _Pass] = {}
+        self._open: dict[LoggedValue, _ReplayPass] = {}
         # How many handles and values that are yet to be made need each.
         self._uses = Counter(contents.roots())
-        self._parts: dict[Value, list[Part]] = defaultdict(list)
+        self._parts: dict[LoggedValue, list[ResultPart]] = defaultdict(list)
         live = sorted(reachable(self._uses), key=attrgetter("serial"))
         self._check_room()
         for value in live:
-            if isinstance(value, Part):
+            if isinstance(value, ResultPart):
                 self._parts[value.whole].append(value)
             else:
                 self._uses.update(value.inputs)
@@ -74,14 +74,16 @@ class ReplayScript:
         """For one queue. Each lacks its session and serial."""
         ids = count(1)
         for step in self._steps:
-            for fields in self._run(step, most_rows) if isinstance(step, _Pass) else [dict(step)]:
+            for fields in self._run(step, most_rows) if isinstance(step, _ReplayPass) else [dict(step)]:
                 snapshot_id = fields.pop("snapshot_id", b"")
                 request = session_pb2.OpenRequest(id=next(ids), **fields)
                 yield executor_pb2.SessionRequest(request=request, snapshot_id=snapshot_id)
 
     def _check_room(self) -> None:
         """An executor that is too full says so before it has computed anything."""
-        imported = {v for v in self._uses if isinstance(v, Part) and isinstance(v.whole, Import)}
+        imported = {
+            v for v in self._uses if isinstance(v, ResultPart) and isinstance(v.whole, SnapshotImport)
+        }
         if handles := self._new_handles(sum(kind_of(v) == PAGE for v in self._uses.keys() - imported)):
             self._steps += [_command("allocate", PAGE, handles), _command("free", PAGE, handles)]
 
@@ -92,7 +94,7 @@ class ReplayScript:
         self._next_handle += wanted
         return range(self._next_handle - wanted, self._next_handle)
 
-    def _make(self, value: Value) -> None:
+    def _make(self, value: LoggedValue) -> None:
         match value:
             case Blank():
                 self._handles[value] = self._allocate(value.kind)
@@ -100,11 +102,11 @@ class ReplayScript:
                 self._handles[value] = handle = self._allocate(EMBEDDING)
                 vectors = [common_pb2.FloatVector.FromString(value.data)]
                 self._steps.append({"write_embeddings": {"handles": [handle], "vectors": vectors}})
-            case Rows():
+            case PageRows():
                 self._add_rows(value)
-            case Copy():
+            case SlotCopy():
                 self._add_copy(value)
-            case Import():
+            case SnapshotImport():
                 handles = self._new_handles(value.count)
                 request = {"name": value.name, "first_handle": handles.start}
                 self._steps.append({"import_snapshot": request, "snapshot_id": value.snapshot_id})
@@ -114,7 +116,7 @@ class ReplayScript:
         self._steps.append(_command("allocate", kind, handles := self._new_handles(1)))
         return handles.start
 
-    def _writable(self, base: Value, taken: set[Value]) -> int:
+    def _writable(self, base: LoggedValue, taken: set[LoggedValue]) -> int:
         """A handle with these contents. At their last use it is their own, and they join `taken`."""
         if self._uses[base] == 1 and base not in taken:
             taken.add(base)
@@ -122,8 +124,8 @@ class ReplayScript:
         self._steps.append(_fork(PAGE, [self._handles[base]], handles := self._new_handles(1)))
         return handles.start
 
-    def _add_rows(self, rows: Rows) -> None:
-        taken: set[Value] = set()
+    def _add_rows(self, rows: PageRows) -> None:
+        taken: set[LoggedValue] = set()
         stored, prefix = self._parts[rows], rows.prefix
         self._handles[rows] = self._writable(rows.base, taken) if rows.base else self._new_handles(1).start
         self._handles.update(zip(stored, self._new_handles(len(stored)), strict=True))
@@ -133,15 +135,15 @@ class ReplayScript:
             del self._open[prefix.page]
             run.pages.append(rows)
         else:
-            self._steps.append(run := _Pass([rows], stored))
+            self._steps.append(run := _ReplayPass([rows], stored))
         if plain:
             self._open[rows] = run
         self._release(rows.inputs, taken)
         if rows.paged and not self._uses[rows]:
             self._free(PAGE, [self._handles[rows]])
 
-    def _add_copy(self, copy: Copy) -> None:
-        taken: set[Value] = set()
+    def _add_copy(self, copy: SlotCopy) -> None:
+        taken: set[LoggedValue] = set()
         targets = [self._writable(base, taken) if base else self._allocate(PAGE) for base in copy.targets]
         request = {
             "source_pages": [self._handles[page] for page in copy.sources],
@@ -154,12 +156,12 @@ class ReplayScript:
         self._keep_parts(copy, PAGE, targets)
         self._release(copy.inputs, taken)
 
-    def _keep_parts(self, whole: Value, kind: session_pb2.ResourceKind, handles: Sequence[int]) -> None:
+    def _keep_parts(self, whole: LoggedValue, kind: session_pb2.ResourceKind, handles: Sequence[int]) -> None:
         kept = {part: handles[part.index] for part in self._parts[whole]}
         self._handles |= kept
         self._free(kind, sorted({*handles} - {*kept.values()}))
 
-    def _release(self, inputs: Iterable[Value], taken: set[Value]) -> None:
+    def _release(self, inputs: Iterable[LoggedValue], taken: set[LoggedValue]) -> None:
         used = list(inputs)
         while used:
             self._uses[value := used.pop()] -= 1
@@ -180,7 +182,7 @@ class ReplayScript:
             if own := [self._handles[value] for value in table.values()]:
                 self._steps += [_fork(kind, own, list(table)), _command("free", kind, sorted({*own}))]
 
-    def _run(self, run: _Pass, most_rows: int) -> Iterator[Fields]:
+    def _run(self, run: _ReplayPass, most_rows: int) -> Iterator[Fields]:
         first, size = run.pages[0], self._page_size
         own = [self._handles[page] for page in run.pages if page.paged]
         if new := own[bool(first.base) :]:
@@ -209,7 +211,7 @@ class ReplayScript:
         if twins:
             yield _command("free", PAGE, twins)
 
-    def _forward(self, run: _Pass, tokens: list[int], start: int, end: int) -> Fields:
+    def _forward(self, run: _ReplayPass, tokens: list[int], start: int, end: int) -> Fields:
         first = run.pages[0]
         embeddings, positions, masks = first.details or _NO_DETAILS
         inputs: list[Fields] = [{"tokens": {"ids": tokens[start:end]}}]

@@ -18,12 +18,12 @@ VALUE_BYTES = 256
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class LoggedValue:
     # Higher than that of any value that it was made from.
     serial: int = field(default_factory=count().__next__, init=False)
 
     @property
-    def inputs(self) -> Sequence["Value"]:
+    def inputs(self) -> Sequence["LoggedValue"]:
         return ()
 
     @property
@@ -32,14 +32,14 @@ class Value:
 
 
 @dataclass(eq=False, slots=True)
-class Blank(Value):
+class Blank(LoggedValue):
     """Allocated, and never written."""
 
     kind: session_pb2.ResourceKind
 
 
 @dataclass(eq=False, slots=True)
-class Vector(Value):
+class Vector(LoggedValue):
     """An embedding that the client wrote, as a serialized FloatVector."""
 
     data: bytes
@@ -50,31 +50,31 @@ class Vector(Value):
 
 
 @dataclass(eq=False, slots=True)
-class Prefix(Value):
+class Prefix(LoggedValue):
     """A list of full pages. Each links to the one before, so that a long sequence isn't listed many times."""
 
     before: "Prefix | None"
-    page: Value
+    page: LoggedValue
 
     @property
-    def inputs(self) -> Sequence[Value]:
+    def inputs(self) -> Sequence[LoggedValue]:
         return (self.before, self.page) if self.before else (self.page,)
 
 
 class RowDetails(NamedTuple):
     """What rows may have besides tokens. The last two are empty, or have an entry for each row."""
 
-    embeddings: dict[int, Value]
+    embeddings: dict[int, LoggedValue]
     positions: "array[int]"
     masks: "list[array[int]]"
 
 
 @dataclass(eq=False, slots=True)
-class Rows(Value):
+class PageRows(LoggedValue):
     """A page that follows `prefix`. It has the slots of `base` before `offset`, and then these rows."""
 
     prefix: Prefix | None
-    base: Value | None
+    base: LoggedValue | None
     offset: int
     tokens: "array[int]"
     details: RowDetails | None
@@ -84,7 +84,7 @@ class Rows(Value):
     paged: bool = True
 
     @property
-    def inputs(self) -> Sequence[Value]:
+    def inputs(self) -> Sequence[LoggedValue]:
         embeddings = self.details.embeddings.values() if self.details else ()
         return [*filter(None, (self.prefix, self.base)), *embeddings]
 
@@ -98,17 +98,17 @@ class Rows(Value):
 
 
 @dataclass(eq=False, slots=True)
-class Copy(Value):
+class SlotCopy(LoggedValue):
     """A copy_slots, with only the pages that it touches. A target that it overwrites whole is None."""
 
-    sources: list[Value]
+    sources: list[LoggedValue]
     slots: "array[int]"
-    targets: list[Value | None]
+    targets: list[LoggedValue | None]
     start: int
     shift: int
 
     @property
-    def inputs(self) -> Sequence[Value]:
+    def inputs(self) -> Sequence[LoggedValue]:
         return list(dict.fromkeys(filter(None, [*self.sources, *self.targets])))
 
     @property
@@ -117,7 +117,7 @@ class Copy(Value):
 
 
 @dataclass(eq=False, slots=True)
-class Import(Value):
+class SnapshotImport(LoggedValue):
     name: str
     snapshot_id: bytes
     kind: session_pb2.ResourceKind
@@ -125,27 +125,27 @@ class Import(Value):
 
 
 @dataclass(eq=False, slots=True)
-class Part(Value):
-    """One target of a Copy, one resource of an Import, or the hidden state of one of some Rows."""
+class ResultPart(LoggedValue):
+    """One target of a copy, one resource of an import, or the hidden state of one row."""
 
-    whole: Copy | Import | Rows
+    whole: SlotCopy | SnapshotImport | PageRows
     index: int
 
     @property
-    def inputs(self) -> Sequence[Value]:
+    def inputs(self) -> Sequence[LoggedValue]:
         return (self.whole,)
 
 
-def kind_of(value: Value) -> session_pb2.ResourceKind:
+def kind_of(value: LoggedValue) -> session_pb2.ResourceKind:
     match value:
-        case Blank(kind=kind) | Part(whole=Import(kind=kind)):
+        case Blank(kind=kind) | ResultPart(whole=SnapshotImport(kind=kind)):
             return kind
-        case Vector() | Part(whole=Rows()):
+        case Vector() | ResultPart(whole=PageRows()):
             return EMBEDDING
     return PAGE
 
 
-def reachable(roots: Iterable[Value]) -> set[Value]:
+def reachable(roots: Iterable[LoggedValue]) -> set[LoggedValue]:
     found = set(roots)
     unvisited = list(found)
     while unvisited:

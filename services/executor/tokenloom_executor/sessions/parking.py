@@ -1,0 +1,201 @@
+"""An idle session's pages leave the pool for the store, and come back with its next request.
+
+A parked page's blocks stay cached until their space is needed, so in a pool with room nothing is read back.
+If the store loses a page, the session ends here, and its frontend replays it.
+"""
+
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.manager import Admission
+from tokenloom_executor.cache.resources import PageRecord, Resource
+from tokenloom_executor.scheduling.job import Flow, Job
+from tokenloom_executor.scheduling.plan import StepOutput
+from tokenloom_executor.scheduling.scheduler import Scheduler
+from tokenloom_executor.scheduling.step import Step
+from tokenloom_executor.sessions.command import Command
+from tokenloom_executor.sessions.state import SessionState
+from tokenloom_executor.sessions.stored_pages import StoredPages
+from tokenloom_executor.sessions.tasks import result, spawn
+from tokenloom_executor.sessions.transaction import NotYet
+
+# How long a request waits for other sessions to leave room for its own session's pages.
+WAKE_SECONDS = 30.0
+_MOST_RECORD_SECONDS = 86_400
+
+
+class Parking:
+    """One session's. Only pages that nobody else has are parked."""
+
+    def __init__(self, session: SessionState, stored: StoredPages, on_loss: Callable[[], None]) -> None:
+        self._table, self._shared, self._stored, self._on_loss = (
+            session.pages,
+            session.shared,
+            stored,
+            on_loss,
+        )
+        # A record lives twice this long, so it outlasts a session that is parked in the first half of that.
+        self._fresh_seconds = min(session.shared.idle_seconds, _MOST_RECORD_SECONDS) + WAKE_SECONDS
+        self._has_parked = self._closed = False
+        # The keys of its pages' records, and the rows whose recurrent states are stored under `_id`.
+        self._keys: set[bytes] = set()
+        self._id, self._states = b"", list[int]()
+        self._parking: Future[None] | None = None
+        # The start of the silence in which it last tried to park, and when to try again in that one.
+        self._retry = (0.0, 0.0)
+        self._waking: Future[None] | None = None
+        self._waiting: set[Command] = set()
+
+    def park_if_due(self, now: float, silent_since: float, still_idle: Callable[[], bool]) -> None:
+        due = self._retry[1] if self._retry[0] == silent_since else silent_since + self._shared.park_seconds
+        if now >= due and (self._parking is None or self._parking.done()):
+            # It tries again, ever less often, since a snapshot may go or the store come back.
+            self._retry = silent_since, now + (now - silent_since) / 2
+            self._parking = spawn(self._shared.engine, self._park(still_idle))
+
+    def require_pages(self, command: Command) -> None:
+        """Raises NotYet until they are back. The requests that waited together fail together."""
+        if not self._has_parked:
+            return
+        if self._waking is None or (self._waking.done() and command not in self._waiting):
+            self._waiting = set()
+            self._waking = spawn(self._shared.engine, self._wake(command.flow))
+        if not self._waking.done():
+            self._waiting.add(command)
+            raise NotYet
+        self._waking.result()
+
+    def close(self) -> None:
+        """After its handles have been freed."""
+        self._closed = True
+        self._delete_unused()
+        self._delete_states()
+
+    async def _park(self, still_idle: Callable[[], bool]) -> None:
+        if not (pages := self._own_pages()):
+            return
+        now = time.monotonic()
+        changed = [page for page in pages if page.written and not (page.record and now < page.record.fresh)]
+        for page in changed:
+            page.record = PageRecord(secrets.token_bytes(16), now + self._fresh_seconds)
+        self._delete_unused()
+        keyed = [(page.record.key, page) for page in changed if page.record]
+        self._keys.update(key for key, _ in keyed)
+        for page in pages:
+            page.users += 1
+        if not (saved := await self._stored.save(keyed, 2 * self._fresh_seconds)):
+            for page in changed:
+                page.record = None
+        elif not self._states:
+            self._id = secrets.token_bytes(16)
+            self._states = await self._stored.save_states(self._id, pages, 2 * self._fresh_seconds)
+        for page in pages:
+            page.stop_using()
+        if self._closed:
+            self.close()
+        elif saved and still_idle():
+            # The last first, so that a sequence is evicted from its end.
+            for page in reversed(pages):
+                page.park()
+            self._has_parked = True
+        elif not self._has_parked:
+            self._delete_states()
+
+    async def _wake(self, flow: Flow) -> None:
+        pages = await self._reserve()
+        for page in pages:
+            page.users += 1
+        try:
+            evicted = [page for page in pages if not page.reclaim()]
+            await self._take_blocks(evicted, flow)
+        except RequestError:
+            for page in pages:
+                page.park()
+            raise
+        else:
+            if await self._stored.load([(page.record.key, page) for page in evicted if page.record]):
+                await self._stored.load_states(self._id, self._states)
+                self._delete_states()
+                self._has_parked, self._waiting = False, set()
+            else:
+                self._on_loss()
+        finally:
+            for page in pages:
+                page.stop_using()
+
+    def _own_pages(self) -> list[Resource]:
+        handles = Counter(self._table.resources.values())
+        return [p for p, count in handles.items() if p.owners == count and not (p.parked or p.users)]
+
+    async def _reserve(self) -> list[Resource]:
+        """Waits until sessions may hold that many more pages."""
+        deadline = time.monotonic() + WAKE_SECONDS
+        while True:
+            pages = [page for page in dict.fromkeys(self._table.resources.values()) if page.parked]
+            try:
+                if pages:
+                    self._table.pool.require_share(len(pages))
+                break
+            except RequestError:
+                if time.monotonic() >= deadline:
+                    raise
+            await result(self._shared.next_sweep)
+        for page in pages:
+            page.unpark()
+        return pages
+
+    async def _take_blocks(self, pages: list[Resource], flow: Flow) -> None:
+        if pages:
+            scheduler = self._shared.scheduler
+            scheduler.add(job := _BlocksJob(scheduler, flow, pages))
+            try:
+                await result(job.outcome)
+            finally:
+                scheduler.remove(job)
+
+    def _delete_unused(self) -> None:
+        used = {page.record.key for page in self._table.resources.values() if page.record}
+        self._stored.delete(self._keys - used)
+        self._keys &= used
+
+    def _delete_states(self) -> None:
+        self._stored.delete_states(self._id, self._states)
+        self._states = []
+
+
+class _BlocksJob(Job[None]):
+    """Waits in line for blocks, so that running jobs give them up if need be. It never joins a step."""
+
+    def __init__(self, scheduler: Scheduler, flow: Flow, pages: list[Resource]) -> None:
+        super().__init__(flow)
+        self._scheduler, self._pages = scheduler, pages
+        self.outcome: Future[None] = Future()
+
+    def admit(self, headroom: int) -> Admission:
+        if len(self._pages) > self._scheduler.cache.available:
+            return Admission.NEEDS_PAGES
+        for page in self._pages:
+            page.take_blocks()
+        self.outcome.set_result(None)
+        return Admission.ADMITTED
+
+    def plan(self, step: Step) -> None:
+        return None
+
+    def retire(self, output: StepOutput, part: None) -> None:
+        raise AssertionError("it was in no step")
+
+    def rewind(self) -> None:
+        raise AssertionError("it was in no step")
+
+    def fail(self, error: RequestError) -> None:
+        self._scheduler.remove(self)
+        if not self.outcome.done():
+            self.outcome.set_exception(error)
+
+    def close(self) -> None:
+        self._pages = []
