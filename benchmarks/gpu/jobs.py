@@ -2,24 +2,30 @@
 
 import contextlib
 import importlib
-import importlib.util
 import json
 import os
 import signal
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+
+from benchmarks.gpu.packages import KERNELS
 
 
 @dataclass(frozen=True)
 class Job:
     name: str
-    # Its share of the whole time. What a job doesn't use passes to the next.
+    # The most that it may take, with every kernel to compile.
     seconds: int
     # "module:function". It is given a Rig and `arguments`, and returns a dict of figures.
     function: str
     arguments: tuple = ()
+    needs: frozenset = KERNELS
     # An optional package, which works only on a GPU.
-    needs: str | None = None
+    peer: str | None = None
+
+    @property
+    def stem(self):
+        return self.name.replace(" ", "-")
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,30 @@ class Outcome:
     seconds: float = 0
     figures: dict = field(default_factory=dict)
     log: str = ""
+    # A later run does the job again unless it is finished.
+    finished: bool = False
+
+
+def saved_outcome(job, folder):
+    path = folder / f"{job.stem}.json"
+    return Outcome(**json.loads(path.read_text())) if path.exists() else None
+
+
+def save_outcome(job, outcome, folder):
+    draft = folder / "outcome.draft"
+    draft.write_text(json.dumps(asdict(outcome)))
+    draft.replace(folder / f"{job.stem}.json")
 
 
 def run_job(job, context, rehearsal, seconds, folder):
-    if job.needs and (rehearsal or not importlib.util.find_spec(job.needs)):
-        return Outcome(job.name, "not rehearsed" if rehearsal else f"{job.needs} isn't installed")
-    log = folder / f"{job.name.replace(' ', '-')}.log"
-    saved = log.with_suffix(".json")
-    saved.unlink(missing_ok=True)
+    """`seconds` may be less than the job's own limit. Running out of those isn't the job's failure."""
+    log, figures_file = folder / f"{job.stem}.log", folder / "figures.draft"
+    figures_file.unlink(missing_ok=True)
     log.write_text("")
-    start, process = time.monotonic(), context.Process(target=_child, args=(job, rehearsal, log, saved))
+    start, process = (
+        time.monotonic(),
+        context.Process(target=_child, args=(job, rehearsal, log, figures_file)),
+    )
     process.start()
     try:
         process.join(seconds)
@@ -50,12 +70,17 @@ def run_job(job, context, rehearsal, seconds, folder):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join()
-    figures = json.loads(saved.read_text()) if saved.exists() else {}
-    text = log.read_text(errors="replace")
-    return Outcome(job.name, status, status != "ok", time.monotonic() - start, figures, text)
+    taken = time.monotonic() - start
+    if status == "timed out" and seconds < job.seconds:
+        return Outcome(job.name, "cut short", seconds=taken)
+    if status != "ok":
+        return Outcome(job.name, status, True, taken, log=log.read_text(errors="replace")[-6000:])
+    figures = json.loads(figures_file.read_text())
+    figures_file.unlink()
+    return Outcome(job.name, status, False, taken, figures, finished=True)
 
 
-def _child(job, rehearsal, log, saved):
+def _child(job, rehearsal, log, figures_file):
     os.setsid()
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
@@ -65,4 +90,4 @@ def _child(job, rehearsal, log, saved):
 
     module, function = job.function.split(":")
     figures = getattr(importlib.import_module(module), function)(Rig(rehearsal), *job.arguments)
-    saved.write_text(json.dumps(figures))
+    figures_file.write_text(json.dumps(figures))

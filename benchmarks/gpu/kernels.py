@@ -1,10 +1,13 @@
 """Attention and sampling alone, beside their peers. Each pair must agree before either is timed."""
 
+from dataclasses import replace
+
 import torch
 from torch.nn import functional
 
 from benchmarks.gpu.rig import BYTES_PER_SECOND
-from tokenloom_kernels.interface import Heads
+from tokenloom_kernels.cuda.prefill_tuning import tune_prefill
+from tokenloom_kernels.interface import Heads, LongPass
 from tokenloom_kernels.layout import PAGE_SIZE, SAMPLE_RESULT
 from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, scattered_passes
 
@@ -14,8 +17,8 @@ TOP_P = 0.9
 class Attention:
     """Decode or causal prefill, on shuffled pages. `run` is a step's work: one plan, then the layers."""
 
-    def __init__(self, rig, phase):
-        self.rig, self.kernels, self.decode = rig, rig.kernels(), phase == "decode"
+    def __init__(self, rig, phase, fp8_cache=False):
+        self.rig, self.kernels, self.decode = rig, rig.kernels(fp8_cache=fp8_cache), phase == "decode"
         self.heads = heads = Heads(*rig.size((32, 4, 128, 128**-0.5), (4, 2, 16, 0.25)))
         self.sequences, self.context = rig.size((64 if self.decode else 32, 4096), (2, 48))
         # A real model's number for decode, where a plan for each layer would be a fair part of the time.
@@ -23,8 +26,9 @@ class Attention:
         self.rows = 1 if self.decode else self.context
         passes, pages = scattered_passes([(self.context - self.rows, self.rows)] * self.sequences)
         self.pages = torch.tensor([one.pages for one in passes], dtype=torch.int32, device=rig.device)
-        self.batch = make_batch(passes, rig.device)
-        self.cache = self.kernels.new_cache(1, pages, heads)[0].normal_()
+        self.batch = replace(make_batch(passes, rig.device), decoding=self.decode)
+        self.cache = self.kernels.new_cache(1, pages, heads)[0]
+        self.cache.copy_(rig.random(*self.cache.shape))
         self.queries = rig.random(self.sequences * self.rows, heads.queries, heads.size)
 
     def attend(self):
@@ -62,7 +66,16 @@ def attention(rig, phase):
         )
 
     work.expect(peer().transpose(1, 2))
-    return {phase: work.figure(work.run, work.layers), f"{phase} sdpa": work.figure(peer)}
+    figures = {phase: work.figure(work.run, work.layers), f"{phase} sdpa": work.figure(peer)}
+    if work.decode:
+        narrow = Attention(rig, phase, fp8_cache=True)
+        return figures | {"decode fp8": narrow.figure(narrow.run, narrow.layers)}
+    # As an executor serves it: through cuDNN if the tuner finds that faster.
+    tune_prefill(work.kernels, work.heads)
+    passes = [LongPass(n * work.rows, 0, work.rows) for n in range(work.sequences)]
+    work.batch = replace(work.batch, long_passes=passes)
+    work.expect(peer().transpose(1, 2))
+    return figures | {"prefill paged": figures["prefill"], "prefill": work.figure(work.attend)}
 
 
 def flashinfer_attention(rig, phase):

@@ -1,5 +1,7 @@
 """Where each benchmark's time goes, by kernel."""
 
+from dataclasses import replace
+
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
@@ -7,7 +9,7 @@ from benchmarks.gpu.kernels import Attention, Sampling
 from benchmarks.gpu.serving import CONTEXT_LENGTH, Workload
 from tests.support.direct_model import context_for
 from tokenloom_common.settings import ExecutorSettings
-from tokenloom_executor.models.loading import load_model
+from tokenloom_executor.assembly import load_checked
 from tokenloom_kernels.layout import SAMPLE_RESULT
 from tokenloom_kernels.synthetic import Draw, make_batch, make_settings, scattered_passes
 
@@ -27,9 +29,9 @@ def _decode_step(rig, name, reproducible):
     """One step from the middle of the serving workload, recorded as the executor records it."""
     work, kernels = Workload(rig, name), rig.kernels(reproducible)
     settings = ExecutorSettings(model=str(work.folder), random_weights=True, context_length=CONTEXT_LENGTH)
-    model = load_model(settings, kernels)
+    model = load_checked(settings, kernels)
     passes, pages = scattered_passes([(work.input_tokens + work.output_tokens // 2, 1)] * work.streams)
-    batch = make_batch(passes, rig.device)
+    batch = replace(make_batch(passes, rig.device), decoding=True)
     context = context_for(model, batch, pages)
     for cache in context.caches.values():
         cache.keys_and_values.normal_()

@@ -20,14 +20,18 @@ TARGETS = [
         "decode",
         "% of 3.35 TB/s",
         85,
-        {"torch SDPA": "decode sdpa", "FlashInfer": "decode flashinfer"},
+        {"torch SDPA": "decode sdpa", "FlashInfer": "decode flashinfer", "our FP8 cache": "decode fp8"},
     ),
     Target(
         "Causal prefill attention",
         "prefill",
         "TFLOP/s",
-        320,
-        {"torch SDPA": "prefill sdpa", "FlashInfer": "prefill flashinfer"},
+        450,
+        {
+            "torch SDPA": "prefill sdpa",
+            "FlashInfer": "prefill flashinfer",
+            "our kernel alone": "prefill paged",
+        },
     ),
     Target(
         "Top-p sampling",
@@ -40,14 +44,14 @@ TARGETS = [
         "1B, one stream",
         "1b",
         "% of 3.35 TB/s",
-        55,
+        65,
         {"transformers": "1b transformers", "our tokens/s": "1b rate"},
     ),
     Target(
         "8B, 256 streams",
         "8b",
         "output tokens/s",
-        15_000,
+        16_500,
         {"transformers": "8b transformers", "vLLM": "8b vllm"},
     ),
     Target("8B, GPU busy", "8b busy", "%", 95),
@@ -89,9 +93,7 @@ def render(outcomes, rehearsal):
     for outcome in outcomes:
         status = ": ".join(filter(None, [outcome.status, outcome.figures.get("tests")]))
         lines.append(f"| {outcome.name} | {status} | {outcome.seconds:.0f} |")
-    blocks = {
-        f"{outcome.name}: {outcome.status}": outcome.log[-6000:] for outcome in outcomes if outcome.failed
-    }
+    blocks = {f"{outcome.name}: {outcome.status}": outcome.log for outcome in outcomes if outcome.failed}
     blocks |= {name: text for name, text in figures.items() if name.startswith("Profile")}
     for title, text in blocks.items():
         lines += ["", f"## {title}", "", "```", text.rstrip(), "```"]

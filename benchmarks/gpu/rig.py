@@ -8,6 +8,7 @@ import torch
 
 from tests.support.host_cuda import host_kernels
 from tokenloom_kernels.cuda import CudaKernels
+from tokenloom_kernels.cuda.tuner import Tuner
 
 SHAPES = Path(__file__).with_name("shapes")
 # An H100's nominal figure, which the targets are shares of.
@@ -28,8 +29,12 @@ class Rig:
     def shape(self, name):
         return SHAPES / self.size(name, "toy")
 
-    def kernels(self, reproducible=False):
-        return (host_kernels if self.rehearsal else CudaKernels)(torch.bfloat16, reproducible)
+    def kernels(self, reproducible=False, fp8_cache=False):
+        if not self.rehearsal:
+            return CudaKernels(torch.bfloat16, reproducible, fp8_cache=fp8_cache)
+        kernels = host_kernels(torch.bfloat16, reproducible, fp8_cache)
+        kernels.prefill_tile, kernels.tuner = 16, Tuner(reproducible, lambda work: self.seconds(work, 1))
+        return kernels
 
     def random(self, *shape, dtype=torch.bfloat16):
         return torch.randn(shape, dtype=dtype, device=self.device)

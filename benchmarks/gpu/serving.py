@@ -14,6 +14,7 @@ from tokenloom_cli.bench.load import run_load
 from tokenloom_cli.bench.prompts import random_prompts
 
 CONTEXT_LENGTH = 1024
+VARIANTS = {"reproducible": ["--reproducible"]}
 
 
 class Workload:
@@ -71,9 +72,9 @@ def utilization(rig):
         samples += [int(line) for line in sampler.communicate()[0].split() if line.isdigit()]
 
 
-def serve(rig, name, reproducible=False):
+def serve(rig, name, variant=None):
     work, busy = Workload(rig, name), []
-    flags = ["--context-length", CONTEXT_LENGTH, *["--reproducible"] * reproducible]
+    flags = ["--context-length", CONTEXT_LENGTH, *VARIANTS.get(variant, [])]
     with cuda_stack(work.folder, not rig.rehearsal, *flags, shared_flags=["--random-weights"]) as service:
 
         def run(prompts):
@@ -86,7 +87,7 @@ def serve(rig, name, reproducible=False):
             return report.seconds
 
         rate = work.rate(run, waves=4)
-    key = f"{name} reproducible" if reproducible else name
+    key = f"{name} {variant}" if variant else name
     figures = {key: work.figure(rate), f"{key} rate": rate}
     return figures | ({f"{key} busy": statistics.mean(busy)} if busy else {})
 

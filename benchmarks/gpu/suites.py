@@ -3,8 +3,12 @@
 import collections
 import gc
 
-import pytest
 import torch
+
+from benchmarks.gpu.packages import ROOT
+from tokenloom_kernels.cuda.prefill_tuning import tune_prefill
+from tokenloom_kernels.interface import Heads
+from tokenloom_kernels.self_check import check_kernels
 
 
 def machine(rig):
@@ -14,7 +18,22 @@ def machine(rig):
     return {"machine": f"{name}, with torch {torch.__version__}"}
 
 
-def tests(rig, *files):
+def start_check(rig):
+    """Every kernel against the reference, with no need for pytest."""
+    kernels, heads = rig.kernels(), Heads(*rig.size((32, 8, 128, 128**-0.5), (4, 2, 16, 0.25)))
+    check_kernels(kernels, heads)
+    tune_prefill(kernels, heads)
+    return {}
+
+
+def kernel_tests(rig, *files):
+    """Without the whole suite's conftest.py, which imports the services and transformers."""
+    return tests(rig, f"--confcutdir={ROOT / 'tests/kernels/cuda'}", *files)
+
+
+def tests(rig, *arguments):
+    import pytest
+
     counts = collections.Counter()
 
     class Tally:
@@ -28,7 +47,7 @@ def tests(rig, *files):
         options += ["--setup-plan", "--assert=plain"]
     # pytest ends with several collections, which needn't walk all of torch.
     gc.freeze()
-    code = pytest.main([*options, *map(str, files)], [Tally()])
+    code = pytest.main([*options, *map(str, arguments)], [Tally()])
     summary = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     assert code == 0 and (rig.rehearsal or not counts["skipped"]), summary
     return {"tests": summary}

@@ -1,7 +1,7 @@
 """Launches paged attention: a plan for each step, then tasks and their merge for each layer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -43,7 +43,7 @@ class BlockShape:
 
 
 @cache
-def tilings(head_size: int, latent: int = 0) -> tuple[BlockShape, BlockShape]:
+def tilings(head_size: int, latent: int = 0, fp8: bool = False) -> tuple[BlockShape, BlockShape]:
     """One warp a block for decoding, which memory limits, and more for prefill, which arithmetic limits."""
     if latent and (head_size - latent, latent) not in LATENT_SIZES:
         sizes = ", ".join(f"{width} with {rank}" for width, rank in LATENT_SIZES)
@@ -65,7 +65,7 @@ def tilings(head_size: int, latent: int = 0) -> tuple[BlockShape, BlockShape]:
         lines = warps * warp_tiles * 16
         halves = (lines + step_keys) * (head_size + 8) + step_keys * (value_size // shares + 8)
         macros = {"HEAD_SIZE": head_size, "VALUE_SIZE": value_size, "LATENT": int(latent > 0)}
-        macros |= {"SHARES": shares, "STEP_KEYS": step_keys, "WARP_TILES": warp_tiles}
+        macros |= {"SHARES": shares, "STEP_KEYS": step_keys, "WARP_TILES": warp_tiles, "FP8_CACHE": int(fp8)}
         program = Program("attention", 32 * warps, 2 * halves + lines * 28, tuple(macros.items()))
         return BlockShape(program, lines, step_keys, shares, fewest, most, blocks)
 
@@ -81,13 +81,30 @@ class AttentionPlan:
     split_budget: int
 
 
-def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) -> list[AttentionPlan]:
+def _shapes_for(batch: Batch, heads: Heads, fp8: bool) -> list[BlockShape]:
+    """Only those that can find a pass, since a graph can't skip a launch. The first takes the padding."""
+    narrow, wide = tilings(heads.size, heads.latent, fp8)
+    most_lines = heads.queries // heads.keys * (1 if batch.decoding else len(batch.slots))
+    if most_lines <= narrow.most_lines:
+        return [narrow]
+    if heads.queries // heads.keys > narrow.most_lines:
+        return [replace(wide, fewest_lines=1)]
+    return [narrow, wide]
+
+
+def plan_attention(
+    launch: Launcher,
+    batch: Batch,
+    heads: Heads,
+    split: bool,
+    fp8: bool = False,
+    elsewhere: Tensor | None = None,
+) -> list[AttentionPlan]:
+    """`elsewhere` is uint8, and marks long runs of rows whose results will be overwritten."""
     rows, group = batch.slots.shape[0], heads.queries // heads.keys
     lines = rows * group
     plans = []
-    for tiling in tilings(heads.size, heads.latent):
-        if lines < tiling.fewest_lines:
-            continue
+    for tiling in _shapes_for(batch, heads, fp8):
         budget = (
             launch.gpu.processors * tiling.blocks_per_processor // (heads.keys * tiling.shares)
             if split
@@ -99,10 +116,13 @@ def plan_attention(launch: Launcher, batch: Batch, heads: Heads, split: bool) ->
         tasks = launch.empty(capacity, _TASK_WORDS, dtype=torch.int32)
         count = launch.empty(1, dtype=torch.int32)
         launch(
-            PLAN, (1,), tasks, count, batch.pass_starts, batch.slots, batch.page_starts, rows, group,
-            _window(heads), tiling.fewest_lines, tiling.most_lines, tiling.lines, tiling.step_keys, budget,
+            PLAN, (1,), tasks, count, batch.pass_starts, batch.slots, batch.page_starts, elsewhere, rows,
+            group, _window(heads), tiling.fewest_lines, tiling.most_lines, tiling.lines, tiling.step_keys,
+            budget,
         )  # fmt: skip
-        likely = min(rows, _LIKELY_PASSES) if tiling.fewest_lines == 1 else lines // tiling.lines + 1
+        likely = lines // tiling.lines + 1 if tiling.most_lines == _UNLIMITED else min(rows, _LIKELY_PASSES)
+        if batch.decoding:
+            likely = rows * -(-group // tiling.lines)
         plans.append(AttentionPlan(tiling, tasks, count, min(likely + budget, _MAX_GRID_HEIGHT), budget))
     return plans
 
@@ -125,8 +145,8 @@ def attend(
         grid = heads.keys * plan.tiling.shares, plan.grid_height
         launch(
             plan.tiling.program, grid, out, outputs, softmaxes, queries,
-            cache.flatten(1), sinks, plan.tasks, plan.task_count, batch.slots, batch.mask_starts,
-            batch.mask_counts, batch.lists, group, heads.query_stride // 8, _window(heads),
+            pages_of(cache), sinks, plan.tasks, plan.task_count, batch.slots,
+            batch.mask_starts, batch.mask_counts, batch.lists, group, heads.query_stride // 8, _window(heads),
             heads.scale * math.log2(math.e),
         )  # fmt: skip
         launch(
@@ -134,6 +154,11 @@ def attend(
             plan.task_count, group, plan.tiling.lines, heads.value_size // 8,
         )  # fmt: skip
     return out
+
+
+def pages_of(cache: Tensor) -> Tensor:
+    """One layer's cache as rows of bytes, which is how the kernels take either of its types."""
+    return cache.flatten(1).view(torch.uint8)
 
 
 def _window(heads: Heads) -> int:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from .obstacles import obstacle
 from .program import COMPILER_OPTIONS, Program, read_source
 
 Grid = tuple[int, ...]
@@ -21,24 +22,10 @@ Work = Callable[[], None]
 _GRAPHS: list[torch.cuda.CUDAGraph] = []
 
 
-def obstacle(own_kernels: bool = True) -> str | None:
-    """Why this machine can't run the CUDA kernels or, without `own_kernels`, even torch's."""
-    if not torch.cuda.is_available():
-        return "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA support"
-    if not own_kernels:
-        return None
-    if torch.cuda.get_device_capability() < (8, 0):
-        return "the kernels need compute capability 8.0 or later; --kernels reference doesn't"
-    try:
-        importlib.import_module("cupy")
-    except ImportError as error:
-        return f"CuPy can't be imported ({error}): install the `cuda` extra"
-    return None
-
-
 class Gpu(Protocol):
     device: torch.device
     processors: int
+    capability: tuple[int, int]
 
     def read(self, file: str) -> str:
         """A source file's text."""
@@ -58,6 +45,7 @@ class NvidiaGpu:
             raise ValueError(f"the CUDA kernels can't run: {problem}")
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.processors: int = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self.capability = torch.cuda.get_device_capability(self.device)
         self._cupy = importlib.import_module("cupy")
         self._streams: dict[int, Any] = {}
         self._capture_stream = torch.cuda.Stream()

@@ -1,6 +1,7 @@
 """The kernel set: each operation's launch, and CUDA graphs of small steps."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch.nn import functional
 
 from ..blocks import inputs_of
 from ..interface import (
+    FP8,
     Activation,
     Adapters,
     Batch,
@@ -18,25 +20,30 @@ from ..interface import (
     WeightFormat,
     head_norm_fields,
 )
+from ..layout import LONG_PASS_ROWS
 from ..recurrence import Convolution, DeltaRule
-from . import attention, bricks, products, recurrence
+from . import attention, bricks, long_prefill, products, recurrence, sampling
 from .bidirectional import CudaBidirectional
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .latent import CudaLatent
 from .launcher import Launcher, spanned
 from .program import Program
+from .tuner import Tuner
 
 NORM = Program("norm_rows", threads=512)
 ACTIVATE = Program("activate")
 ADD = Program("add_rows")
 SCALE_LOGITS = Program("scale_logits", threads=512)
-# By the largest head that each takes.
-ROTATE = {64 * pairs: Program("rotate_and_store", macros=(("LANE_PAIRS", pairs),)) for pairs in (1, 2, 4, 9)}
+# By the largest head that each takes, and whether the cache is FP8.
+ROTATE = {
+    (64 * pairs, fp8): Program("rotate_and_store", macros=(("LANE_PAIRS", pairs), ("FP8_CACHE", int(fp8))))
+    for pairs in (1, 2, 4, 9)
+    for fp8 in (False, True)
+}
 COPY = Program("copy_rows", threads=256)
 ADAPTER_DOWN = Program("adapter_down")
 ADAPTER_UP = Program("adapter_up")
-SAMPLE = Program("sample", threads=512)
 
 # 256 streams beside the default share of prompts. A larger step keeps the GPU busy for longer than Python
 # takes to launch it.
@@ -47,22 +54,35 @@ _MAX_RANK = 256
 _RANK_SHARES = 8
 
 
+class _StepPlan(NamedTuple):
+    # It is held so that its id stays its own.
+    batch: Batch
+    paged: list[attention.AttentionPlan]
+    tiled: list[long_prefill.TiledPass]
+
+
 class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
     name = "cuda"
+    # How many rows cuDNN attends with at a time.
+    prefill_tile = LONG_PASS_ROWS
 
-    def __init__(self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None, fp8_cache: bool = False
+    ) -> None:
         if dtype not in (torch.bfloat16, torch.float16):
             raise ValueError(f"the CUDA kernels compute in bfloat16 or float16, not {dtype}")
         self._gpu = gpu or NvidiaGpu()
         self.device = self._gpu.device
-        self.dtype = self.cache_dtype = dtype
+        self.dtype, self.cache_dtype = dtype, FP8 if fp8_cache else dtype
         self.reproducible = reproducible
         # The quantized ones that have been packed.
         self.formats: set[WeightFormat] = set()
         self._launch = Launcher(self._gpu, dtype)
+        self.tuner = Tuner.of(self._gpu, dtype, reproducible)
+        self._recording = False
         self._recordings: dict[tuple[int, Hashable], Work] = {}
         # Layers share a plan, but only inside `replay`: outside it, a batch's contents may change.
-        self._plans: dict[tuple[int, Heads], tuple[Batch, list[attention.AttentionPlan]]] | None = None
+        self._plans: dict[tuple[int, Heads], _StepPlan] | None = None
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
         outputs, inputs = matrix.shape
@@ -144,10 +164,10 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
         heads: Heads,
         head_norms: Sequence[Norm] | None = None,
     ) -> None:
-        program = ROTATE[min(size for size in ROTATE if size >= heads.size)]
+        program = ROTATE[min(size for size, _ in ROTATE if size >= heads.size), self.cache_dtype == FP8]
         grid = (len(qkv), -(-(heads.queries + heads.keys + heads.values) * 32 // program.threads))
         self._launch(
-            program, grid, qkv, cache.flatten(1), batch.cache_slots, batch.positions, rotary,
+            program, grid, qkv, attention.pages_of(cache), batch.cache_slots, batch.positions, rotary,
             0 if rotary is None else rotary.shape[1], heads.queries, heads.keys, heads.values, heads.size,
             heads.query_stride, heads.keys_as_values, *head_norm_fields(head_norms),
         )  # fmt: skip
@@ -155,12 +175,26 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
     def attend(
         self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None = None
     ) -> Tensor:
-        plans = {} if self._plans is None else self._plans
-        key = (id(batch), heads)
+        # cuDNN's calls depend on the passes, which a graph doesn't know.
+        cudnn = bool(batch.long_passes) and not self._recording and self._prefers_cudnn(heads)
+        return self.attend_with(queries, cache, batch, heads, sinks, cudnn)
+
+    def attend_with(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, sinks: Tensor | None, cudnn: bool
+    ) -> Tensor:
+        plans, key = {} if self._plans is None else self._plans, (id(batch), heads)
         if key not in plans:
-            # Where a context is split depends on its company. The batch is held so that its id stays its own.
-            plans[key] = batch, attention.plan_attention(self._launch, batch, heads, not self.reproducible)
-        return attention.attend(self._launch, plans[key][1], queries, cache, batch, heads, sinks)
+            tiled = long_prefill.tiled_passes(batch, self.prefill_tile) if cudnn else []
+            # Where a context is split depends on its company.
+            split, elsewhere = not self.reproducible, long_prefill.marked_rows(tiled, batch)
+            paged = attention.plan_attention(
+                self._launch, batch, heads, split, self.cache_dtype == FP8, elsewhere
+            )
+            plans[key] = _StepPlan(batch, paged, tiled)
+        out = attention.attend(self._launch, plans[key].paged, queries, cache, batch, heads, sinks)
+        for one in plans[key].tiled:
+            long_prefill.attend(self._launch, out, one, queries, cache, heads, sinks, self.prefill_tile)
+        return out
 
     def convolve(self, x: Tensor, convolution: Convolution, states: Tensor, batch: Batch) -> Tensor:
         return recurrence.convolve(self._launch, x, convolution, states, batch)
@@ -177,9 +211,7 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
         self._launch(COPY, (len(target_rows),), target, target_rows, source, source_rows, target.shape[1], 0)
 
     def sample(self, logits: Tensor, settings: Tensor, lists: Tensor, results: Tensor) -> None:
-        rows, vocabulary = logits.shape
-        scratch = self._launch.empty(rows, vocabulary, dtype=torch.float32)
-        self._launch(SAMPLE, (rows,), results, scratch, logits, settings, lists, vocabulary)
+        sampling.sample(self._launch, logits, settings, lists, results)
 
     def page_shape(self, heads: Heads) -> tuple[int, int, int]:
         # Refuses a head size at start, and not in the first step.
@@ -198,11 +230,11 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
 
     def replay(self, rows: int, key: Hashable, work: Callable[[], None]) -> None:
         def step() -> None:
-            self._plans = {}
+            self._plans, self._recording = {}, rows <= MAX_RECORDED_ROWS
             try:
                 work()
             finally:
-                self._plans = None
+                self._plans, self._recording = None, False
 
         if rows > MAX_RECORDED_ROWS:
             step()
@@ -210,6 +242,9 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
             recording()
         else:
             self._recordings[rows, key] = self._gpu.run_and_record(step)
+
+    def _prefers_cudnn(self, heads: Heads) -> bool:
+        return self.tuner.chosen(long_prefill.tuning_key(heads, self.cache_dtype)) == long_prefill.CUDNN
 
     def _suits_cublas(self, weight: Weight) -> bool:
         return not self.reproducible and weight.format.value == self.dtype and weight.rest is None

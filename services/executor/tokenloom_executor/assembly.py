@@ -9,8 +9,6 @@ from tokenloom_common.failures import StartupError
 from tokenloom_common.logs import progress_lines
 from tokenloom_common.settings import ExecutorSettings
 from tokenloom_executor.adapters.store import AdapterStore
-from tokenloom_executor.layers.bidirectional import BidirectionalAttention
-from tokenloom_executor.layers.recurrent import GatedDeltaNet
 from tokenloom_executor.models.encoder import Encoder
 from tokenloom_executor.models.loading import ModelSource, load_model
 from tokenloom_executor.models.model import Model
@@ -18,14 +16,12 @@ from tokenloom_executor.running.encoder_runner import EncoderRunner
 from tokenloom_executor.running.model_runner import ModelRunner
 from tokenloom_executor.running.sizing import DEFAULT_ROWS, choose_limits, limits_for
 from tokenloom_executor.running.warm_up import warm_up
+from tokenloom_executor.start_check import check_model, tune_model
 from tokenloom_executor.weights.sharding import Shard
-from tokenloom_kernels.comparison import Comparison, KernelMismatch
-from tokenloom_kernels.cuda import CudaKernels, gpu
-from tokenloom_kernels.interface import Heads, Kernels
+from tokenloom_kernels.comparison import KernelMismatch
+from tokenloom_kernels.cuda import CudaKernels, obstacles
+from tokenloom_kernels.interface import Kernels
 from tokenloom_kernels.reference import ReferenceKernels
-from tokenloom_kernels.self_check import check_kernels
-from tokenloom_kernels.self_check_bidirectional import check_bidirectional
-from tokenloom_kernels.self_check_recurrence import check_delta_rule
 
 log = structlog.get_logger()
 
@@ -56,22 +52,13 @@ def load_runner(settings: ExecutorSettings, kernels: Kernels | None = None) -> M
 
 
 def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None = None) -> Model:
-    """On a GPU, also makes sure that the kernels give the reference's results at this model's head shape."""
+    """On a GPU, also makes sure that the kernels give the reference's results at this model's shapes."""
     model = load_model(settings, kernels, shard)
     if isinstance(kernels, CudaKernels) and kernels.device.type == "cuda":
         try:
-            for heads in {replace(layer.heads, window=None) for layer in model.attention_layers}:
-                check_kernels(kernels, heads, list(kernels.formats))
-            for heads in {
-                each.heads for each in model.scope.layers if isinstance(each, BidirectionalAttention)
-            }:
-                check_bidirectional(Comparison(kernels), heads)
-            if isinstance(model, Encoder):
-                check_kernels(kernels, Heads(1, 1, 64, 0.125), list(kernels.formats))
-            for shape in {
-                layer.heads for layer in model.recurrent_layers if isinstance(layer, GatedDeltaNet)
-            }:
-                check_delta_rule(Comparison(kernels), shape)
+            with progress_lines("checking and tuning kernels"):
+                check_model(kernels, model)
+                tune_model(kernels, model)
         except (KernelMismatch, ValueError) as error:
             raise StartupError(f"{error}; --kernels reference serves without these kernels") from error
     log.info("model loaded", model=settings.model, kernels=kernels.name, device=str(kernels.device))
@@ -79,15 +66,15 @@ def load_checked(settings: ExecutorSettings, kernels: Kernels, shard: Shard | No
 
 
 def uses_cuda(settings: ExecutorSettings) -> bool:
-    return settings.device != "cpu" and not gpu.obstacle(settings.kernels != "reference")
+    return settings.device != "cpu" and not obstacles.obstacle(settings.kernels != "reference")
 
 
 def choose_kernels(settings: ExecutorSettings) -> Kernels:
-    obstacle = None if settings.device == "cpu" else gpu.obstacle(settings.kernels != "reference")
+    obstacle = None if settings.device == "cpu" else obstacles.obstacle(settings.kernels != "reference")
     if settings.device == "cuda" and obstacle:
         raise StartupError(f"--device cuda can't be used: {obstacle}")
-    if obstacle and torch.cuda.is_available():
-        log.warning("serving on the CPU although there is a GPU", cause=obstacle)
+    if obstacle and obstacles.driver_cuda():
+        log.warning("serving on the CPU although there is an NVIDIA driver", cause=obstacle)
     on_cuda = uses_cuda(settings)
     dtype = torch.float32
     if on_cuda:
@@ -100,12 +87,12 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
         if settings.threads:
             torch.set_num_threads(settings.threads)
         return ReferenceKernels("cuda" if on_cuda else "cpu", dtype, settings.fp8_kv_cache)
-    if settings.fp8_kv_cache:
-        raise StartupError("--fp8-kv-cache needs --kernels reference")
     # torch does only odd jobs from here on, and its idle threads would spin on the kernels' cores.
     torch.set_num_threads(1)
     if on_cuda:
-        return CudaKernels(dtype, settings.reproducible)
+        return CudaKernels(dtype, settings.reproducible, fp8_cache=settings.fp8_kv_cache)
+    if settings.fp8_kv_cache:
+        raise StartupError("--fp8-kv-cache needs a GPU, and this executor would run on the CPU: leave it out")
     from tokenloom_kernels.cpu import CpuKernels
 
     with progress_lines("compiling kernels"):

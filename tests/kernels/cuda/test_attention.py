@@ -67,6 +67,27 @@ def test_a_long_context_is_split_and_whole_parts_may_be_hidden(gpu, check, rows)
     attend(check, [replace(one, masks={0: [0, 701]})], pages)
 
 
+@pytest.mark.parametrize(("cached", "rows", "parts"), [(4400, 1, 69), (1100, 3, 18), (2100, 9, 33)])
+def test_one_stream_with_one_kv_head_is_split_as_finely_as_the_gpu_has_room_for(gpu, cached, rows, parts):
+    gpu.processors, heads = 20, Heads(5, 1, 16, 0.25)
+    passes, pages = scattered_passes([(cached, rows)])
+    batch = make_batch(passes, gpu.device)
+    plans = plan_attention(Launcher(gpu, torch.bfloat16), batch, heads, split=True)
+    assert sum(int(plan.task_count) for plan in plans) == parts
+    Comparison(CudaKernels(torch.bfloat16, False, gpu)).attend(batch, pages, heads, sinks=True)
+
+
+@pytest.mark.parametrize("group", [4, 32, 33, 130])
+def test_a_decoding_batch_needs_one_block_shape(gpu, check, group):
+    (passes, pages), heads = (
+        scattered_passes([(cached, 1) for cached in (0, 150, 9) * 3]),
+        Heads(group, 1, 16, 1),
+    )
+    batch = replace(make_batch(passes, gpu.device, padding=3), decoding=True)
+    assert len(plan_attention(Launcher(gpu, torch.bfloat16), batch, heads, split=True)) == 1
+    check.attend(batch, pages, heads)
+
+
 @pytest.mark.parametrize("rows", [1, 30])
 def test_scores_far_below_zero_are_not_taken_for_masked(check, rows):
     passes, pages = scattered_passes([(200, rows)])

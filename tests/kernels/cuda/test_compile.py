@@ -8,7 +8,17 @@ import pytest
 from tests.support.formats import each_of
 from tests.support.host_cuda.nvrtc import compile_for
 from tokenloom_kernels.blocks import SCHEMES
-from tokenloom_kernels.cuda import attention, bidirectional, experts, kernels, latent, products, recurrence
+from tokenloom_kernels.cuda import (
+    attention,
+    bidirectional,
+    experts,
+    kernels,
+    latent,
+    long_prefill,
+    products,
+    recurrence,
+    sampling,
+)
 from tokenloom_kernels.cuda.program import SOURCES, Program
 from tokenloom_kernels.interface import WeightFormat
 
@@ -20,7 +30,7 @@ def programs_of(format):
 PROGRAMS = [
     *(
         value
-        for module in (kernels, attention, experts, recurrence)
+        for module in (kernels, attention, experts, long_prefill, recurrence, sampling)
         for value in vars(module).values()
         if isinstance(value, Program)
     ),

@@ -4,7 +4,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 
 from tokenloom_kernels.layout import NO_TOKEN, SAMPLE_RESULT
 from tokenloom_kernels.synthetic import Draw, make_settings
@@ -50,6 +49,28 @@ def test_every_row_draws_what_the_reference_draws(check, vocabulary, rows, ties)
     check.sample(logits.round() if ties else logits, [random_draw(chance, vocabulary) for _ in range(rows)])
 
 
+@pytest.mark.parametrize("vocabulary", [255, 257, 2048, 140_001])
+def test_the_best_ids_may_crowd_one_chunk_or_lie_at_the_end(check, vocabulary):
+    logits = check.random(5, vocabulary, dtype=torch.float32)
+    logits[:, -40:] += 9
+    logits[:, : vocabulary // 2] = -math.inf
+    numbers = [{"top_k": 30}, {"top_k": 200, "top_p": 0.9}, {"top_p": 0.1}, {"min_p": 0.7}]
+    draws = [Draw(each | {"logprob_count": 65}) for each in numbers]
+    check.sample(
+        logits, [*draws, Draw(bias={vocabulary - 1: 5}, output=range(vocabulary - 9, vocabulary - 1))]
+    )
+
+
+def test_a_rows_results_have_the_same_bits_in_any_batch(check, kernels):
+    logits = check.random(4, 5000, dtype=torch.float32)
+    settings, lists = make_settings([Draw({"top_p": 0.7, "logprob_count": 9})] * 4, 5000, kernels.device)
+    together, alone = lists.new_zeros(2, 4, SAMPLE_RESULT.itemsize // 4)
+    kernels.sample(logits, settings, lists, together)
+    for row in range(4):
+        kernels.sample(logits[row, None], settings[row, None], lists, alone[row, None])
+    assert torch.equal(together, alone)
+
+
 def test_equal_logits_are_cut_by_id(check):
     draws = [Draw({"top_k": 3, "logprob_count": 5}), Draw({"top_p": 0.0123}), Draw({"temperature": 0})]
     check.sample(check.random(9, 3000, dtype=torch.float32) * 0, 3 * draws)
@@ -83,4 +104,6 @@ def test_frequencies_follow_the_nucleus(kernels):
     logits = torch.tensor(shares).log().float().repeat(rows, 1)
     counts = np.bincount(tokens(kernels, logits, [Draw({"top_p": 0.8})] * rows), minlength=5)
     assert counts[0] == counts[4] == 0
-    assert stats.chisquare(counts[1:4], shares[1:4] / 0.85 * rows).pvalue > 1e-3
+    expected = shares[1:4] / 0.85 * rows
+    # The p-value of chi-squared with two degrees of freedom.
+    assert math.exp(-((counts[1:4] - expected) ** 2 / expected).sum() / 2) > 1e-3

@@ -28,6 +28,19 @@ _ATEN = torch.library.Library("aten", "IMPL")
 _ATEN.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")
 
 
+def _cudnn_attention(
+    query, key, value, bias, with_totals, dropout=0.0, is_causal=False, debug=False, *, scale
+):
+    """torch's CPU attention, with the arguments and results of its call to cuDNN."""
+    assert bias is None and with_totals and not (is_causal and query.shape[2] != key.shape[2])
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output, log_totals = attend(query, key, value, dropout, is_causal, scale=scale)
+    return output, log_totals[..., None], None, None, query.shape[2], key.shape[2], None, None, None
+
+
+_ATEN.impl("_scaled_dot_product_cudnn_attention", _cudnn_attention, "CPU")
+
+
 class KernelFault(Exception):
     """A kernel broke a rule of the programming model."""
 
@@ -64,6 +77,8 @@ class _Capture(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.steps = []
+        # Of each step's kernel or operation.
+        self.names = []
         self.memory = []
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -72,13 +87,17 @@ class _Capture(TorchDispatchMode):
         )
         run = functools.partial(operation, *args, **(kwargs or {}))
         if operation._schema.is_mutable:
-            self.steps.append(run)
+            self.add(operation.overloadpacket.__name__, run)
             return args[0]
         result = run()
         self.memory.append(result)
         if not operation.is_view and operation is not torch.ops.aten.empty.memory_format:
-            self.steps.append(lambda: result.copy_(run()))
+            self.add(operation.overloadpacket.__name__, lambda: result.copy_(run()))
         return result
+
+    def add(self, name, step):
+        self.names.append(name)
+        self.steps.append(step)
 
     def replay(self):
         for step in self.steps:
@@ -90,8 +109,8 @@ class HostGpu:
 
     device = torch.device("cpu")
 
-    def __init__(self, processors=4, backwards=False, edits=None):
-        self.processors = processors
+    def __init__(self, processors=4, backwards=False, edits=None, capability=(9, 0)):
+        self.processors, self.capability = processors, capability
         self.backwards = backwards
         self.launched = []
         self._edits = {"hardware.cuh": (HERE / "hardware.cuh").read_text(), **(edits or {})}
@@ -116,7 +135,7 @@ class HostGpu:
             self.launched.append(program)
             packed = b"".join(struct.pack("8sQ", value.tobytes(), value.nbytes) for value in arguments)
             if self._capture:
-                self._capture.steps.append(functools.partial(run, grid, packed))
+                self._capture.add(program.name, functools.partial(run, grid, packed))
             else:
                 run(grid, packed)
 
@@ -133,5 +152,5 @@ class HostGpu:
         return capture.replay
 
 
-def host_kernels(dtype=torch.bfloat16, reproducible=False, **settings):
-    return CudaKernels(dtype, reproducible, HostGpu(**settings))
+def host_kernels(dtype=torch.bfloat16, reproducible=False, fp8_cache=False, **settings):
+    return CudaKernels(dtype, reproducible, HostGpu(**settings), fp8_cache)

@@ -36,7 +36,9 @@ if __name__ == "__main__":
     from tokenloom_executor.assembly import load_runner
 
     def host_runner(settings):
-        return load_runner(settings, host_kernels(reproducible=settings.reproducible))
+        return load_runner(
+            settings, host_kernels(reproducible=settings.reproducible, fp8_cache=settings.fp8_kv_cache)
+        )
 
     service.serve = functools.partial(service.serve, build_runner=host_runner)
     main()

@@ -7,11 +7,14 @@
 // If LATENT, a page has only keys, and each ends with its value.
 #include "attention_mask.cuh"
 #include "attention_task.cuh"
+#include "cached.cuh"
 #include "reduce.cuh"
 
 constexpr int LINES = THREADS / WARP * WARP_TILES * 16;
-constexpr int VECTORS = HEAD_SIZE / 8, PAGE_VECTORS = PAGE_SIZE * VECTORS, STEP_PAGES = STEP_KEYS / PAGE_SIZE;
-constexpr int SHARE_VECTORS = VALUE_SIZE / SHARES / 8;
+constexpr int VECTORS = HEAD_SIZE / 8, SHARE_VECTORS = VALUE_SIZE / SHARES / 8;
+// A load from the cache becomes WIDENING Vectors. The counts are for one head.
+constexpr int WIDENING = sizeof(Half) / sizeof(Cached), SLOT_LOADS = VECTORS / WIDENING;
+constexpr int PAGE_LOADS = PAGE_SIZE * SLOT_LOADS, STEP_PAGES = STEP_KEYS / PAGE_SIZE;
 
 struct Shared {
   // The spare vector puts eight rows in different banks.
@@ -29,25 +32,45 @@ DEVICE int tile_line(int m) { return (warp() * WARP_TILES + m) * 16; }
 DEVICE int own_line(int m, int half) { return tile_line(m) + 8 * half + lane() / 4; }
 DEVICE int own_column() { return lane() % 4 * 2; }
 
+// This thread's share of a step's keys or values. A warp takes consecutive keys, a lane always the same
+// columns, so that all offsets are constants.
+template <int PITCH> struct Share {
+  static constexpr int WARP_KEYS = STEP_KEYS / (THREADS / WARP), WIDTH = (PITCH - 1) / WIDENING;
+  static constexpr int ACROSS = WIDTH % 8 == 0 ? 8 : WIDTH % 4 == 0 ? 4 : 2;
+  u32 key = warp() * WARP_KEYS + lane() / ACROSS, column = lane() % ACROSS;
+
+  DEVICE bool has(int v) const { return WIDTH % ACROSS == 0 || column + v < WIDTH; }
+};
+
 // Starts copying a step's keys or values. Lane i has the step's page i. Slots from `count` on become zero,
 // since a weight of zero doesn't hide a NaN.
 template <int PITCH>
-DEVICE void fetch(Vector (&tile)[STEP_KEYS][PITCH], const Vector* head, u32 page_stride, int lane_page,
+DEVICE void fetch(Vector (&tile)[STEP_KEYS][PITCH], const Bytes* head, u32 page_stride, int lane_page,
                   int count) {
-  // A warp takes consecutive keys, a lane always the same columns, so that all offsets are constants.
-  constexpr int WARP_KEYS = STEP_KEYS / (THREADS / WARP), RUN = WARP_KEYS < PAGE_SIZE ? WARP_KEYS : PAGE_SIZE;
-  constexpr int WIDTH = PITCH - 1, ACROSS = WIDTH % 8 == 0 ? 8 : WIDTH % 4 == 0 ? 4 : 2;
-  u32 own_key = warp() * WARP_KEYS + lane() / ACROSS, column = lane() % ACROSS;
-  UNROLL for (int run = 0; run < WARP_KEYS; run += RUN) {
-    u32 page = shuffle(lane_page, (own_key + run) / PAGE_SIZE);
-    const Vector* source = head + ((u64)page * page_stride + (own_key % PAGE_SIZE * VECTORS + column));
-    Vector* target = &tile[own_key][column] + run * PITCH;
-    UNROLL for (int key = 0; key < RUN; key += WARP / ACROSS)
-      UNROLL for (int v = 0; v < WIDTH; v += ACROSS)
-        copy_async(target + key * PITCH + v, source + key * VECTORS + v,
-                   run + key < count - (int)own_key);
+  Share<PITCH> own;
+  constexpr int RUN = own.WARP_KEYS < PAGE_SIZE ? own.WARP_KEYS : PAGE_SIZE;
+  UNROLL for (int run = 0; run < own.WARP_KEYS; run += RUN) {
+    u32 page = shuffle(lane_page, (own.key + run) / PAGE_SIZE);
+    const Bytes* source = head + ((u64)page * page_stride + (own.key % PAGE_SIZE * SLOT_LOADS + own.column));
+    Vector* target = &tile[own.key][own.column * WIDENING] + run * PITCH;
+    UNROLL for (int key = 0; key < RUN; key += WARP / own.ACROSS)
+      UNROLL for (int v = 0; v < own.WIDTH; v += own.ACROSS)
+        if (own.has(v))
+          copy_async(target + key * PITCH + v * WIDENING, source + key * SLOT_LOADS + v,
+                     run + key < count - (int)own.key);
   }
   commit_copies();
+}
+
+// Waits for this thread's copies. It widens those that it made itself, so that needs no barrier.
+template <int PITCH> DEVICE void receive(Vector (&tile)[STEP_KEYS][PITCH]) {
+  wait_copies<0>();
+  Share<PITCH> own;
+  Vector* first = &tile[own.key][own.column * WIDENING];
+  if (FP8_CACHE)
+    UNROLL for (int key = 0; key < own.WARP_KEYS; key += WARP / own.ACROSS)
+      UNROLL for (int v = 0; v < own.WIDTH; v += own.ACROSS)
+        if (own.has(v)) widen_in_place(first + key * PITCH + v * WIDENING);
 }
 
 DEVICE void score(Scores& scores, const Shared& shared) {
@@ -106,16 +129,16 @@ DEVICE void weigh_values(Outputs& outputs, const Scores& weights, const Shared& 
 
 // `scale` includes log2(e). The partial results are [split tasks][KV heads][LINES].
 KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, const Vector* queries,
-                 i64 queries_stride, const Vector* cache, i64 cache_stride, const float* sinks,
+                 i64 queries_stride, const Bytes* cache, i64 cache_stride, const float* sinks,
                  const Task* tasks, const int* task_count, const int* slots, const int* mask_starts,
                  const int* mask_counts, const int* lists, int group, int query_spacing, int window,
                  float scale) {
   Shared& shared = dynamic_shared<Shared>();
   int key_head = blockIdx.x / SHARES, key_heads = gridDim.x / SHARES, page_stride = cache_stride;
   int first_column = blockIdx.x % SHARES * (VALUE_SIZE / SHARES);
-  const Vector* keys = cache + key_head * PAGE_VECTORS;
-  const Vector* values = keys + (LATENT ? VECTORS - VALUE_SIZE / 8 : key_heads * PAGE_VECTORS);
-  values += first_column / 8;
+  const Bytes* keys = cache + key_head * PAGE_LOADS;
+  const Bytes* values = keys + (LATENT ? (VECTORS - VALUE_SIZE / 8) / WIDENING : key_heads * PAGE_LOADS);
+  values += first_column / 8 / WIDENING;
 
   for (int number = blockIdx.y; number < *task_count; number += gridDim.y) {
     const Task task = tasks[number];
@@ -144,7 +167,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
     UNROLL for (int m = 0; m < WARP_TILES; ++m) softmaxes[m][0] = softmaxes[m][1] = {-INFINITE, 0.0f};
     NO_UNROLL for (int step = task.first_step; step < task.end_step; ++step) {
       int first = step * STEP_KEYS;
-      wait_copies<0>();
+      receive(shared.keys);
       // The keys are whole, and every warp has finished with the last values and mask.
       __syncthreads();
       fetch(shared.values, values, page_stride, page, task.end_slot - first);
@@ -154,7 +177,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
       Scores scores = {};
       score(scores, shared);
 
-      wait_copies<0>();
+      receive(shared.values);
       // The values and the mask are whole, and every warp has finished with the keys.
       __syncthreads();
       // The sooner the next keys start the better, but the largest tiles have no registers for it yet.

@@ -2,19 +2,16 @@
 #include "attention_task.cuh"
 #include "reduce.cuh"
 
-// More parts cost more in the merge than they save.
-constexpr int MAX_PARTS = 32;
-
 struct Shared {
   Exchange exchange;
   int count;
 };
 
 // Takes the passes of `fewest_lines` to `most_lines` lines. It splits long contexts in proportion to their
-// share of the work, into at most `split_budget` tasks in all.
+// share of the work, into at most `split_budget` tasks in all. Rows that are marked as `elsewhere` need no result.
 KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, const int* slots,
-                      const int* page_starts, int rows, int group, int window, int fewest_lines,
-                      int most_lines, int tile_lines, int step_keys, int split_budget) {
+                      const int* page_starts, const u8* elsewhere, int rows, int group, int window,
+                      int fewest_lines, int most_lines, int tile_lines, int step_keys, int split_budget) {
   Shared& shared = static_shared<Shared>();
   // A long prompt has far fewer passes than rows, and each look costs a trip to memory.
   int real_rows = pass_starts[rows];
@@ -42,7 +39,7 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
       int tiles = tiles_of(pass);
       if (!tiles) continue;
       int steps = steps_of(pass);
-      int parts = max(1, min((int)((u64)steps * split_budget / work), min(steps, MAX_PARTS)));
+      int parts = max(1, min((int)((u64)steps * split_budget / work), steps));
       if ((parts > 1) != split) continue;
       Task* task = tasks + atomicAdd(&shared.count, tiles * parts);
       int first_row = pass_starts[pass], pass_end = pass_starts[pass + 1] * group;
@@ -51,6 +48,7 @@ KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, cons
         int first_line = first_row * group + tile * tile_lines;
         int end_line = min(first_line + tile_lines, pass_end), last_row = (end_line - 1) / group;
         int first = first_step(first_line / group), count = end_step(last_row) - first;
+        if (elsewhere && elsewhere[first_line / group] && elsewhere[last_row]) count = 0;
         for (int part = 0; part < parts; ++part)
           *task++ = {first_line, end_line, first + count * part / parts, first + count * (part + 1) / parts,
                      slots[last_row] + 1, page_starts[first_row], part, parts};

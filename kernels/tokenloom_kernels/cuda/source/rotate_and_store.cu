@@ -1,8 +1,9 @@
 // Head norms, rotary embedding and the KV write. A warp takes one head of one row, and a lane up to
 // LANE_PAIRS pairs of its elements.
+#include "cached.cuh"
 #include "reduce.cuh"
 
-KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, i64 cache_stride, const int* cache_slots,
+KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, u8* cache, i64 cache_stride, const int* cache_slots,
                         const int* positions, const float* rotary, int rotary_width, int query_heads,
                         int key_heads, int value_heads, int size, int query_spacing, int keys_as_values,
                         const float* query_scale, float query_epsilon, const float* key_scale,
@@ -38,13 +39,17 @@ KERNEL rotate_and_store(Half* qkv, i64 qkv_stride, Half* cache, i64 cache_stride
 
   if (slot == PADDING_SLOT) return;
   // A page has its key heads and then its value heads, as qkv does.
-  Half* page = cache + slot / PAGE_SIZE * cache_stride;
-  Half* target = is_query ? source : page + ((head - query_heads) * PAGE_SIZE + slot % PAGE_SIZE) * size;
+  Cached* stored = reinterpret_cast<Cached*>(cache + slot / PAGE_SIZE * cache_stride);
+  stored += ((head - query_heads) * PAGE_SIZE + slot % PAGE_SIZE) * size;
+  auto write = [&](int at, float value) {
+    if (is_query) source[at] = narrow(value);
+    else stored[at] = to_cached(value);
+  };
   UNROLL for (int i = 0; i < LANE_PAIRS; ++i) {
     int pair = i * WARP + lane();
     if (pair >= size / 2) break;
     float first = x[i][0], second = x[i][1], cosine = turns[i][0], sine = turns[i][1];
-    target[place(pair, 0)] = narrow(pair < rotated ? first * cosine - second * sine : first);
-    target[place(pair, 1)] = narrow(pair < rotated ? second * cosine + first * sine : second);
+    write(place(pair, 0), pair < rotated ? first * cosine - second * sine : first);
+    write(place(pair, 1), pair < rotated ? second * cosine + first * sine : second);
   }
 }

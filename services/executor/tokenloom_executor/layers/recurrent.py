@@ -33,7 +33,7 @@ class CausalConvolution(RecurrentLayer):
     def __init__(self, scope: Scope, widths: list[int], taps: int, bias: bool, gated: bool) -> None:
         channels = sum(widths)
         super().__init__(scope, (taps - 1) * channels // scope.shard.ranks)
-        self._gated = gated
+        self.taps, self._gated = taps, gated
         shapes = {"weight": (channels, 1, taps)} | ({"bias": (channels,)} if bias else {})
         self.specs = [
             TensorSpec(f"{self.name}.{k}", v, split_outputs=tuple(widths)) for k, v in shapes.items()
