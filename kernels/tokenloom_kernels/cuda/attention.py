@@ -66,7 +66,8 @@ def tilings(head_size: int, latent: int = 0, fp8: bool = False) -> tuple[BlockSh
         halves = (lines + step_keys) * (head_size + 8) + step_keys * (value_size // shares + 8)
         macros = {"HEAD_SIZE": head_size, "VALUE_SIZE": value_size, "LATENT": int(latent > 0)}
         macros |= {"SHARES": shares, "STEP_KEYS": step_keys, "WARP_TILES": warp_tiles, "FP8_CACHE": int(fp8)}
-        program = Program("attention", 32 * warps, 2 * halves + lines * 28, tuple(macros.items()))
+        shared_bytes = 2 * halves + lines * 28 + 4 * 32 * warps
+        program = Program("attention", 32 * warps, shared_bytes, tuple(macros.items()))
         return BlockShape(program, lines, step_keys, shares, fewest, most, blocks)
 
     return tiling(1, 1, 1, _NARROW_LINES, 5), tiling(wide_warps, wide_tiles, _NARROW_LINES + 1, _UNLIMITED, 2)

@@ -63,6 +63,8 @@ class _StepPlan(NamedTuple):
 
 class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
     name = "cuda"
+    # Raise it when only this set's bits change.
+    variant = "revision=2"
     # How many rows cuDNN attends with at a time.
     prefill_tile = LONG_PASS_ROWS
 

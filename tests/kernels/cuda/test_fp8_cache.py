@@ -34,7 +34,7 @@ def test_every_half_is_stored_as_torch_rounds_it_and_read_back_exactly(gpu, dtyp
 
 @pytest.mark.parametrize(
     "heads",
-    [pytest.param(each, marks=[pytest.mark.large] * (each.size not in (16, 48, 128))) for each in SHAPES],
+    [pytest.param(each, marks=[pytest.mark.large] * (each.size not in (48, 128))) for each in SHAPES],
     ids=lambda heads: str(heads.size),
 )
 def test_attention_has_the_bits_that_it_has_on_the_same_values_in_16_bits(gpu, heads):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.direct_model import DirectModel
+from tests.support.families import write_family
 from tests.support.host_cuda import HostGpu
 from tokenloom_executor.cache.manager import BlockTables
 from tokenloom_executor.running.model_runner import ModelRunner
@@ -54,8 +55,8 @@ def test_the_launches_of_one_decode_step(tiny_model, streams):
     assert draw == {"copy_rows": 1, "mm": 1, "sample_survey": 1, "sample": 1}
 
 
-def test_no_step_is_recorded_after_the_start(tiny_model):
-    runner = runner_on(gpu := CountingGpu(), tiny_model, 11)
+def test_no_step_is_recorded_after_the_start(tmp_path):
+    runner = runner_on(gpu := CountingGpu(), write_family(tmp_path, "lfm2"), 11)
     record_graphs(runner)
     at_start = len(gpu.graphs)
     for rows, pass_rows in [(1, 1), (3, 1), (3, 3), (7, 4), (10, 1), (11, 11)]:

@@ -1,5 +1,7 @@
 """Machines that can't run the CUDA kernels, as their libraries would describe them."""
 
+import os
+import subprocess
 import sys
 import warnings
 from types import SimpleNamespace
@@ -88,3 +90,15 @@ def test_the_start_says_in_one_line_what_to_change(machine, recwarn, lack, advic
 def test_a_sound_machine_has_no_obstacle(machine):
     machine()
     assert obstacles.obstacle() is None
+
+
+@pytest.mark.parametrize(
+    ("listed", "installs"), [("GPU 0: NVIDIA H100", True), ("No devices were found", False)]
+)
+def test_make_run_installs_cupy_where_there_is_a_gpu(tmp_path, pytestconfig, listed, installs):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho {listed}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {**os.environ, "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    command = ["make", "--dry-run", "--always-make", "run"]
+    planned = subprocess.check_output(command, cwd=pytestconfig.rootpath, env=env, text=True)
+    assert ("--group cuda" in planned) == installs

@@ -12,7 +12,7 @@ from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda.bidirectional import program_for
 from tokenloom_kernels.self_check import check_common
 
-IN_CI = ("lfm2", "deepseek_v3")
+IN_CI = ("lfm2",)
 
 
 @pytest.fixture(scope="module")

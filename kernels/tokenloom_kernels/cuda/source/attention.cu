@@ -16,11 +16,21 @@ constexpr int VECTORS = HEAD_SIZE / 8, SHARE_VECTORS = VALUE_SIZE / SHARES / 8;
 constexpr int WIDENING = sizeof(Half) / sizeof(Cached), SLOT_LOADS = VECTORS / WIDENING;
 constexpr int PAGE_LOADS = PAGE_SIZE * SLOT_LOADS, STEP_PAGES = STEP_KEYS / PAGE_SIZE;
 
+// The largest tiles take every register. With an FP8 cache, and on sm_100, even the task's number is one too
+// many, and waits in shared memory.
+constexpr bool CROWDED = WARP_TILES * HEAD_SIZE > 128;
+#if FP8_CACHE || __CUDA_ARCH__ >= 1000
+constexpr bool PARKS_NUMBER = CROWDED;
+#else
+constexpr bool PARKS_NUMBER = false;
+#endif
+
 struct Shared {
   // The spare vector puts eight rows in different banks.
   Vector queries[LINES][VECTORS + 1], keys[STEP_KEYS][VECTORS + 1], values[STEP_KEYS][SHARE_VECTORS + 1];
   u64 visible[LINES];
   Sight sights[LINES];
+  int numbers[THREADS];
 };
 
 // Accumulator fragments: element i of [m][n] is at line own_line(m, i / 2), column 8n + own_column() + i % 2.
@@ -68,7 +78,8 @@ template <int PITCH> DEVICE void receive(Vector (&tile)[STEP_KEYS][PITCH]) {
   Share<PITCH> own;
   Vector* first = &tile[own.key][own.column * WIDENING];
   if (FP8_CACHE)
-    UNROLL for (int key = 0; key < own.WARP_KEYS; key += WARP / own.ACROSS)
+#pragma unroll(CROWDED ? 1 : STEP_KEYS)
+    for (int key = 0; key < own.WARP_KEYS; key += WARP / own.ACROSS)
       UNROLL for (int v = 0; v < own.WIDTH; v += own.ACROSS)
         if (own.has(v)) widen_in_place(first + key * PITCH + v * WIDENING);
 }
@@ -142,6 +153,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
 
   for (int number = blockIdx.y; number < *task_count; number += gridDim.y) {
     const Task task = tasks[number];
+    if (PARKS_NUMBER) shared.numbers[threadIdx.x] = number;
     auto page_of = [&](int step) {
       int index = step * STEP_PAGES + lane() % STEP_PAGES;
       return index * PAGE_SIZE < task.end_slot ? lists[task.page_start + index] : 0;
@@ -181,7 +193,6 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
       // The values and the mask are whole, and every warp has finished with the keys.
       __syncthreads();
       // The sooner the next keys start the better, but the largest tiles have no registers for it yet.
-      constexpr bool CROWDED = WARP_TILES * HEAD_SIZE > 128;
       if (CROWDED) soften(scores, outputs, softmaxes, shared.visible, scale);
       if (step + 1 < task.end_step)
         fetch(shared.keys, keys, page_stride, page, task.end_slot - first - STEP_KEYS);
@@ -189,6 +200,7 @@ KERNEL attention(Half* out, float* partial_outputs, Softmax* partial_softmaxes, 
       weigh_values(outputs, scores, shared);
     }
 
+    if (PARKS_NUMBER) number = shared.numbers[threadIdx.x];
     // Read again, so that the loop above needn't hold it in registers.
     const Task done = tasks[number];
     UNROLL for (int m = 0; m < WARP_TILES; ++m)

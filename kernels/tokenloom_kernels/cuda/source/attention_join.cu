@@ -1,11 +1,12 @@
-// Joins what cuDNN computed for the same rows from separate runs of keys. The grid is (rows, shares of a row).
+// Joins what cuDNN computed for the same rows from separate runs of keys. The grid is (rows, shares).
 #include "attention_task.cuh"
 
 // `outputs` is [parts, rows, heads, vectors], each normalized within its own part, and `log_totals` is
 // [parts, heads, rows], in natural logarithms.
 KERNEL attention_join(Vector* out, const Vector* outputs, const float* log_totals, const float* sinks,
                       int parts, int heads, int vectors) {
-  int row = blockIdx.x, rows = gridDim.x, column = blockIdx.y * THREADS + threadIdx.x, head = column / vectors;
+  int row = blockIdx.x, rows = gridDim.x;
+  int column = blockIdx.y * THREADS + threadIdx.x, head = column / vectors;
   if (head >= heads) return;
   auto peak_of = [&](int part) { return log_totals[(part * heads + head) * rows + row] * LOG2_E; };
   Softmax softmax = {-INFINITE, 0.0f};

@@ -11,7 +11,8 @@
 
 // Over each run of `lanes` lanes, a power of two.
 template <class Op> DEVICE float reduce_runs(float value, int lanes, Op op) {
-  for (int distance = lanes / 2; distance; distance /= 2) value = op(value, shuffle(value, lane() ^ distance));
+  for (int distance = lanes / 2; distance; distance /= 2)
+    value = op(value, shuffle(value, lane() ^ distance));
   return value;
 }
 
@@ -26,8 +27,8 @@ KERNEL attention_merge(Vector* out, const Floats* partial_outputs, const Softmax
   int lanes = 1;
   while (lanes < WARP && 8 * lanes <= task.parts) lanes *= 2;
   int items = (task.end_line - task.first_line) * vectors, first_part = lane() % lanes;
-  int warp_items = WARP / lanes, warps = task.parts * (THREADS / WARP);
-  for (int first = (warp() * task.parts + task.part) * warp_items; first < items; first += warps * warp_items) {
+  int warp_items = WARP / lanes, stride = task.parts * (THREADS / WARP) * warp_items;
+  for (int first = (warp() * task.parts + task.part) * warp_items; first < items; first += stride) {
     // Spare lanes repeat the last item, since a shuffle needs them all.
     int own = first + lane() / lanes, item = min(own, items - 1), line = item / vectors, v = item % vectors;
     auto partial = [&](int part) {

@@ -8,7 +8,7 @@ struct Shared {
 };
 
 // Takes the passes of `fewest_lines` to `most_lines` lines. It splits long contexts in proportion to their
-// share of the work, into at most `split_budget` tasks in all. Rows that are marked as `elsewhere` need no result.
+// share of the work, into at most `split_budget` tasks in all. Rows marked as `elsewhere` need no result.
 KERNEL attention_plan(Task* tasks, int* task_count, const int* pass_starts, const int* slots,
                       const int* page_starts, const u8* elsewhere, int rows, int group, int window,
                       int fewest_lines, int most_lines, int tile_lines, int step_keys, int split_budget) {

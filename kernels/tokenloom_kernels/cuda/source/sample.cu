@@ -39,7 +39,8 @@ DEVICE int draw(const Ranking<true>& scores, float best, const Settings& setting
     }
     mass = block_reduce(mass, Sum(), shared.exchange);
     winner = winner_of(leader);
-    if (race.weight_of(score_at(winner)) < min_p) lowest = rank_of(score_at(winner), winner), winner = NO_TOKEN;
+    if (race.weight_of(score_at(winner)) < min_p)
+      lowest = rank_of(score_at(winner), winner), winner = NO_TOKEN;
   }
 
   for (;; winner = NO_TOKEN) {
@@ -58,8 +59,8 @@ DEVICE int draw(const Ranking<true>& scores, float best, const Settings& setting
 }
 
 // The total covers the whole vocabulary, and the list only the ids that may be drawn.
-DEVICE void write_logprobs(Result& result, int token, const Ranking<false>& logits, int all_chunks, float peak,
-                           const Settings& settings, Shared& shared) {
+DEVICE void write_logprobs(Result& result, int token, const Ranking<false>& logits, int all_chunks,
+                           float peak, const Settings& settings, Shared& shared) {
   if (threadIdx.x == 0) shared.top_count = 0;
   float total = 0;
   for (int i = threadIdx.x; i < all_chunks; i += THREADS)

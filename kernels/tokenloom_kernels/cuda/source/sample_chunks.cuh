@@ -1,6 +1,6 @@
 // What the sampler's two kernels share: ranks, the race, and what is known of each chunk of a row.
 //
-// A chunk is the ids that a warp loads at once. Its size is fixed, so a row's sums have one order in any batch.
+// A chunk is the ids that a warp loads at once. Its size is fixed, so sums have one order in any batch.
 #include "reduce.cuh"
 
 // The records of layout.py.

@@ -14,7 +14,7 @@ template <bool SCORES> struct Ranking {
   int count;
 
   DEVICE int chunk_count() const { return divide_up(count, CHUNK_IDS); }
-  DEVICE Rank best_in(int chunk) const { return SCORES ? chunks[chunk].best_score : chunks[chunk].best_logit; }
+  DEVICE Rank best_in(int i) const { return SCORES ? chunks[i].best_score : chunks[i].best_logit; }
 
   // Calls visit(value, id) for this thread's share of the ids from rank `lowest` up, in the order of the ids.
   template <class Visit> DEVICE void scan(Rank lowest, Visit visit) const {

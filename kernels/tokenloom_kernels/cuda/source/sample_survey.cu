@@ -33,7 +33,8 @@ DEVICE float adjusted(float logit, int id, const Shared& shared, const Settings&
   float score = logit + shared.biases[id % SPAN];
   bool allowed = !settings.allowed_count || (lists[settings.allowed_start + id / 32] >> id % 32 & 1);
   if (!allowed || score == -INFINITE) return -INFINITE;
-  if (mark & SEEN) score = score > 0 ? score / settings.repetition_penalty : score * settings.repetition_penalty;
+  if (mark & SEEN)
+    score = score > 0 ? score / settings.repetition_penalty : score * settings.repetition_penalty;
   score = clamp_score(score);
   if (uses) score -= settings.frequency_penalty * uses + settings.presence_penalty;
   return clamp_score(score);

@@ -27,6 +27,8 @@ SPARE_STATES = 8192
 # A CPU host has other things to do with its memory. A GPU is ours, but for what graphs and libraries take.
 CPU_SHARE = 0.1
 CUDA_SHARE = 0.9
+# Set aside for the driver's own copies of the graphs, which don't shrink with the free memory.
+GRAPH_BYTES = 256 << 20
 # Pool slots are numbered in 32 bits, and the scheduler keeps a few numbers for each block.
 MAX_BLOCKS = 1 << 22
 
@@ -111,4 +113,4 @@ def _free_device_bytes(model: Model, rows: int) -> int:
     # The allocator still holds the step's peak, so this figure leaves it out.
     free, _ = torch.cuda.mem_get_info()
     torch.cuda.empty_cache()
-    return free
+    return max(0, free - GRAPH_BYTES)
