@@ -253,6 +253,24 @@ def test_a_session_waits_for_an_executor_that_has_room_and_its_own_weights():
         assert sampled(session) == toy_generate([1, 2, 3], 2) and not stranger.rig.runner.plans
 
 
+def test_a_replay_takes_its_pages_from_running_requests():
+    with Fleet(rigs(pages=16), failover_seconds=0) as fleet:
+        session, busy = fleet.open(), fleet.start().rig
+        session.run(allocate=pages(0, 1, 2))
+        session.run(forward=forward(range(40)))
+        session.run(fork={"source": pages(0, 1, 2), "handles": [3, 4, 5]})
+        running = {busy.generate([token] * 50, 12, credit=1): [token] * 50 for token in range(4)}
+        fleet.until(lambda: busy.tokens.keys() == running.keys())
+        assert not busy.cache.available
+        session.send(queue=1, forward=forward(range(30), 40, [3, 4, 5]))
+        fleet.kill(replace=False)
+        fleet.settle()
+        assert sampled(session)[1:] == toy_generate([*range(10), *range(30)], 1) and busy.cache.pinned == 6
+        busy.send(credit_ids=running, credits=[99] * 4)
+        fleet.until(lambda: busy.endings.keys() == running.keys())
+        assert all(busy.tokens[number] == toy_generate(prompt, 12) for number, prompt in running.items())
+
+
 @pytest.mark.parametrize(
     ("cause", "settings"),
     [

@@ -274,6 +274,20 @@ def test_parking_writes_only_what_has_changed_and_reads_only_what_was_evicted(st
         assert (counts.written_bytes, counts.read_bytes, len(store.records)) == (4 * page_bytes, 0, 3)
 
 
+def test_a_page_that_was_parked_by_a_session_that_has_ended_is_written_again(store):
+    with Fleet(lambda: StoreRig(store)) as fleet:
+        first, heir = fill(fleet.open()), fleet.open()
+        park(fleet)
+        export(first)
+        heir.run(import_snapshot={"name": "s"})
+        heir.run(drop_snapshot={"name": "s"})
+        first.close()
+        park(fleet)
+        fleet.rig.cache.clear()
+        heir.run(forward=forward([7], 41))
+        assert sampled(heir) == toy_generate([*PROMPT, 7], 1) and heir.relay._id == 2
+
+
 def test_a_waking_session_preempts_running_requests(store):
     with Fleet(lambda: StoreRig(store, pages=8)) as fleet:
         session, rig = fill(fleet.open()), fleet.rig

@@ -29,8 +29,9 @@ def receive_sessions(
     for entry in message.session_requests:
         if isinstance(session := link.work.get(entry.session_id), ServedSession):
             refusal = RequestError.from_failure(entry.refusal) if entry.HasField("refusal") else None
-            last_id = _read_id(entry.resent, "last_id") if entry.HasField("resent") else None
-            session.receive(entry.request, Envelope(entry.serial, entry.snapshot_id), refusal, last_id)
+            envelope = Envelope(entry.serial, entry.snapshot_id, entry.HasField("resent"))
+            last_id = _read_id(entry.resent, "last_id") if envelope.resent else None
+            session.receive(entry.request, envelope, refusal, last_id)
     for number in message.unlogged_session_ids:
         if isinstance(session := link.work.get(number), ServedSession):
             session.state.logged = False

@@ -12,6 +12,14 @@ from tokenloom_executor.cache.manager import BlockTables, CacheManager
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
+class PoolBusy(RequestError):
+    """Sessions may have the pages, but running requests hold some of them."""
+
+    def __init__(self, error: RequestError, manager: CacheManager, missing: int) -> None:
+        super().__init__(error.reason, error.message, **error.metadata)
+        self.manager, self.missing = manager, missing
+
+
 class PageRecord(NamedTuple):
     """A copy of a page in the store."""
 
@@ -149,7 +157,11 @@ class ResourcePool:
             raise RequestError("QUOTA", self.shortage(count, cause).message, limit=self.limit)
         self.require_share(count)
         if count > (available := self.manager.available):
-            raise self.shortage(count, f"other requests leave {available} free")
+            raise PoolBusy(
+                self.shortage(count, f"other requests leave {available} free"),
+                self.manager,
+                count - available,
+            )
 
     def require_share(self, count: int) -> None:
         """Whether sessions may hold this many more, even if other requests have them just now."""

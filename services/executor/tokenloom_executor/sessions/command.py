@@ -40,6 +40,8 @@ class Envelope(NamedTuple):
     serial: int
     # If it replays an import: the snapshot that it must find.
     snapshot_id: bytes
+    # Whether it rebuilds or repeats what a lost executor had, and so waits for pages instead of failing.
+    resent: bool
 
 
 class Command:
@@ -60,6 +62,8 @@ class Command:
         self.samples = queue.samples
         self.lease: SharedLease | None = None
         self.job: CommandJob | None = None
+        # The wait for pages that its last try lacked.
+        self.room: Future[None] | None = None
         self._task: Future[Any] | None = None
 
     @property

@@ -9,15 +9,13 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
 from tokenloom_common.failures import RequestError
-from tokenloom_executor.cache.manager import Admission
 from tokenloom_executor.cache.resources import PageRecord, Resource
-from tokenloom_executor.scheduling.job import Flow, Job
-from tokenloom_executor.scheduling.plan import StepOutput
-from tokenloom_executor.scheduling.scheduler import Scheduler
-from tokenloom_executor.scheduling.step import Step
+from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.sessions.command import Command
+from tokenloom_executor.sessions.room import wait_for_pages
 from tokenloom_executor.sessions.state import SessionState
 from tokenloom_executor.sessions.stored_pages import StoredPages
 from tokenloom_executor.sessions.tasks import result, spawn
@@ -32,12 +30,8 @@ class Parking:
     """One session's. Only pages that nobody else has are parked."""
 
     def __init__(self, session: SessionState, stored: StoredPages, on_loss: Callable[[], None]) -> None:
-        self._table, self._shared, self._stored, self._on_loss = (
-            session.pages,
-            session.shared,
-            stored,
-            on_loss,
-        )
+        self._table, self._shared = session.pages, session.shared
+        self._stored, self._on_loss = stored, on_loss
         # A record lives twice this long, so it outlasts a session that is parked in the first half of that.
         self._fresh_seconds = min(session.shared.idle_seconds, _MOST_RECORD_SECONDS) + WAKE_SECONDS
         self._has_parked = self._closed = False
@@ -79,7 +73,7 @@ class Parking:
         if not (pages := self._own_pages()):
             return
         now = time.monotonic()
-        changed = [page for page in pages if page.written and not (page.record and now < page.record.fresh)]
+        changed = [page for page in pages if page.written and not self._is_saved(page, now)]
         for page in changed:
             page.record = PageRecord(secrets.token_bytes(16), now + self._fresh_seconds)
         self._delete_unused()
@@ -110,8 +104,10 @@ class Parking:
         for page in pages:
             page.users += 1
         try:
-            evicted = [page for page in pages if not page.reclaim()]
-            await self._take_blocks(evicted, flow)
+            if evicted := [page for page in pages if not page.reclaim()]:
+                await wait_for_pages(
+                    self._shared.scheduler, flow, len(evicted), partial(_take_blocks, evicted)
+                )
         except RequestError:
             for page in pages:
                 page.park()
@@ -126,6 +122,10 @@ class Parking:
         finally:
             for page in pages:
                 page.stop_using()
+
+    def _is_saved(self, page: Resource, now: float) -> bool:
+        """A record that another session wrote goes with that session."""
+        return page.record is not None and page.record.key in self._keys and now < page.record.fresh
 
     def _own_pages(self) -> list[Resource]:
         handles = Counter(self._table.resources.values())
@@ -148,15 +148,6 @@ class Parking:
             page.unpark()
         return pages
 
-    async def _take_blocks(self, pages: list[Resource], flow: Flow) -> None:
-        if pages:
-            scheduler = self._shared.scheduler
-            scheduler.add(job := _BlocksJob(scheduler, flow, pages))
-            try:
-                await result(job.outcome)
-            finally:
-                scheduler.remove(job)
-
     def _delete_unused(self) -> None:
         used = {page.record.key for page in self._table.resources.values() if page.record}
         self._stored.delete(self._keys - used)
@@ -167,35 +158,6 @@ class Parking:
         self._states = []
 
 
-class _BlocksJob(Job[None]):
-    """Waits in line for blocks, so that running jobs give them up if need be. It never joins a step."""
-
-    def __init__(self, scheduler: Scheduler, flow: Flow, pages: list[Resource]) -> None:
-        super().__init__(flow)
-        self._scheduler, self._pages = scheduler, pages
-        self.outcome: Future[None] = Future()
-
-    def admit(self, headroom: int) -> Admission:
-        if len(self._pages) > self._scheduler.cache.available:
-            return Admission.NEEDS_PAGES
-        for page in self._pages:
-            page.take_blocks()
-        self.outcome.set_result(None)
-        return Admission.ADMITTED
-
-    def plan(self, step: Step) -> None:
-        return None
-
-    def retire(self, output: StepOutput, part: None) -> None:
-        raise AssertionError("it was in no step")
-
-    def rewind(self) -> None:
-        raise AssertionError("it was in no step")
-
-    def fail(self, error: RequestError) -> None:
-        self._scheduler.remove(self)
-        if not self.outcome.done():
-            self.outcome.set_exception(error)
-
-    def close(self) -> None:
-        self._pages = []
+def _take_blocks(pages: list[Resource]) -> None:
+    for page in pages:
+        page.take_blocks()

@@ -4,10 +4,13 @@ from collections import deque
 from typing import Protocol
 
 from tokenloom_common.failures import RequestError
+from tokenloom_executor.cache.resources import PoolBusy
 from tokenloom_executor.sessions import forward, handles, transfers
 from tokenloom_executor.sessions.command import Command, CommandJob, as_failure
 from tokenloom_executor.sessions.outputs import Samples
+from tokenloom_executor.sessions.room import make_room
 from tokenloom_executor.sessions.state import SessionState
+from tokenloom_executor.sessions.tasks import spawn
 from tokenloom_executor.sessions.transaction import Locked, NotYet
 
 # Each checks its request, and makes its changes or starts a job that will.
@@ -68,6 +71,8 @@ class CommandQueue:
             # It isn't refused while requests are ahead of it, since they may yet fail or give pages back.
             if self.started or isinstance(error, NotYet):
                 return False
+            if isinstance(error, PoolBusy) and self._waits_for_room(command, error):
+                return False
             self.waiting.popleft().release()
             self._refuse(command, as_failure(error))
             return True
@@ -114,12 +119,25 @@ class CommandQueue:
         if command.refusal is not None:
             raise command.refusal
         self.session.history.require(command.message.after)
+        if command.room is not None:
+            if not command.room.done():
+                raise NotYet
+            command.room.result()
         if kind in _WAKING:
             self._owner.require_pages(command)
         if kind == "resume_queue":
             self.halted_by = None
         else:
             _HANDLERS[kind or ""](command)
+
+    def _waits_for_room(self, command: Command, busy: PoolBusy) -> bool:
+        engine, scheduler = self.session.shared.engine, self.session.shared.scheduler
+        # An import would have lost the room again by the time that it had asked the store.
+        patient = command.envelope.resent and not command.message.HasField("import_snapshot")
+        if waits := patient and busy.manager is scheduler.cache:
+            count = scheduler.cache.available + busy.missing
+            command.room = spawn(engine, make_room(scheduler, command.flow, count))
+        return waits
 
     def _undo(self, command: Command) -> None:
         command.changes.undo(ran=command.job is not None and command.job.ran)

@@ -77,7 +77,8 @@ class ReplayScript:
             for fields in self._run(step, most_rows) if isinstance(step, _ReplayPass) else [dict(step)]:
                 snapshot_id = fields.pop("snapshot_id", b"")
                 request = session_pb2.OpenRequest(id=next(ids), **fields)
-                yield executor_pb2.SessionRequest(request=request, snapshot_id=snapshot_id)
+                resent = executor_pb2.Resent(last_id=request.id - 1)
+                yield executor_pb2.SessionRequest(request=request, snapshot_id=snapshot_id, resent=resent)
 
     def _check_room(self) -> None:
         """An executor that is too full says so before it has computed anything."""
