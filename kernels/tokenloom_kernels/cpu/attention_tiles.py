@@ -159,12 +159,12 @@ def latent_values(room: Value, head: KvHead, latent: Value, span: Span) -> Value
         target = pages + (page * PAGE_SIZE - span.start) * size
         for column in loop(0, latent, LANES):
             lines = [load(keys + smaller(column + n, latent - 1) * PAGE_SIZE) for n in range(LANES)]
-            for slot, line in enumerate(_transposed(lines)):
+            for slot, line in enumerate(transposed(lines)):
                 store(target + (size * slot + column), line)
     return pages
 
 
-def _transposed(lines: list[Value]) -> list[Value]:
+def transposed(lines: list[Value]) -> list[Value]:
     """Four riffles of sixteen lines turn them into columns."""
     half = LANES // 2
     riffles = [[start + n // 2 + n % 2 * LANES for n in range(LANES)] for start in (0, half)]

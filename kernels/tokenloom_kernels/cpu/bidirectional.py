@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..interface import Heads, WeightFormat
+from .attention_tiles import NO_SCORE, transposed
 from .emit import Value, Variable, cases, loop, select, unit, when
 from .float_tiles import Sums
-from .native import Floats, Ints, Longs, Matrix, compiled, emitted, read, row_of
+from .native import Floats, Ints, Longs, Matrix, Rows, compiled, emitted, read, row_of
 from .rowwise import copy_row
 from .tape import Recorder
 from .unit import LANES
-from .vectors import exp, lane_numbers, larger, load, splat, store
+from .vectors import chunks, exp, lane_numbers, larger, load, prefetch, smaller, splat, store
 
 # A span's values and weights should stay in the first-level cache.
 SPAN = 64
 # Every panel of a task uses each span that the task has copied.
 TASK_ROWS = 128
-NO_SCORE = -3e38
 
 
 class BothWays(NamedTuple):
@@ -42,6 +42,20 @@ class BothWays(NamedTuple):
     scale: float
 
 
+class SpanCopy(NamedTuple):
+    keys: Any
+    values: Any
+    scores: Any
+
+
+class Coming(NamedTuple):
+    """One cache line of each key and value of the next span. Each panel fetches another."""
+
+    keys: Any
+    values: Any
+    stride: Any
+
+
 class Panel(NamedTuple):
     """LANES queries and their running softmax. The first two are [size][LANES], and the others [LANES]."""
 
@@ -52,9 +66,11 @@ class Panel(NamedTuple):
 
 
 @compiled
-def _panel(panels: Floats, number: int, size: int) -> Panel:
-    start = panels + number * (2 * size + 2) * LANES
-    return Panel(start, start + size * LANES, start + 2 * size * LANES, start + (2 * size + 1) * LANES)
+def _panel(panels: Floats, row: int, size: int) -> Panel:
+    """The one that begins at this row of a task. It has room for whole vectors of a head's elements."""
+    room = size + -size % LANES
+    start = panels + row * (2 * room + 2)
+    return Panel(start, start + room * LANES, start + 2 * room * LANES, start + (2 * room + 1) * LANES)
 
 
 def _multiply(
@@ -82,7 +98,9 @@ def _multiply(
 
 
 @emitted()
-def _add_span(panel: Panel, span: Any, count: Value, size: Value, lead: Value, window: Value) -> None:
+def _add_span(
+    panel: Panel, span: SpanCopy, count: Value, size: Value, lead: Value, window: Value, coming: Coming
+) -> None:
     """Adds `count` keys to a panel, whose first query lies `lead` rows after the first of them."""
     keys, values, scores = span
     _multiply(scores, count, lambda key, n: keys + key * size + n, panel.queries, size, lambda _: splat(0.0))
@@ -101,6 +119,8 @@ def _add_span(panel: Panel, span: Any, count: Value, size: Value, lead: Value, w
         weights = exp(load(scores + key * LANES) - highest)
         store(scores + key * LANES, weights)
         total.set(total + weights)
+        prefetch(coming.keys + key * coming.stride)
+        prefetch(coming.values + key * coming.stride)
     store(panel.highest, highest)
     store(panel.total, total)
     _multiply(
@@ -109,26 +129,31 @@ def _add_span(panel: Panel, span: Any, count: Value, size: Value, lead: Value, w
 
 
 @emitted()
-def _begin(panel: Panel, size: Value) -> None:
-    for n in loop(0, size):
-        store(panel.queries + n * LANES, splat(0.0))
-        store(panel.sums + n * LANES, splat(0.0))
+def _begin(panel: Panel, rows: Any, count: Value, size: Value, scale: Value) -> None:
+    """Takes `count` queries. Spare lanes repeat the last."""
+    for chunk in chunks(size):
+        lines = [chunk.load(row_of(rows, smaller(count - 1, n))) * scale for n in range(LANES)]
+        for n, column in enumerate(transposed(lines)):
+            store(panel.queries + (chunk.start + n) * LANES, column)
+            store(panel.sums + (chunk.start + n) * LANES, splat(0.0))
     store(panel.highest, splat(NO_SCORE))
     store(panel.total, splat(0.0))
 
 
 @emitted()
-def _copy_scaled(
-    target: Value, target_step: Value, source: Value, source_step: Value, size: Value, scale: Value
-) -> None:
-    for n in loop(0, size):
-        target[target_step * n] = source[source_step * n] * scale
+def _end(panel: Panel, rows: Any, count: Value, size: Value) -> None:
+    inverse = 1.0 / load(panel.total)
+    for chunk in chunks(size):
+        columns = [load(panel.sums + (chunk.start + n) * LANES) * inverse for n in range(LANES)]
+        # Last to first, so that what the spare lanes write to the last row is overwritten.
+        for n, line in reversed(list(enumerate(transposed(columns)))):
+            chunk.store(row_of(rows, smaller(count - 1, n)), line)
 
 
-class Span(NamedTuple):
-    keys: Any
-    values: Any
-    scores: Any
+@emitted()
+def _gather(target: Value, rows: Any, count: Value, size: Value) -> None:
+    for n in loop(0, count):
+        copy_row(target + n * size, row_of(rows, n), size)
 
 
 @compiled
@@ -136,30 +161,29 @@ def _attend_rows(
     job: Any, head: int, rows: tuple[int, int], sequence: tuple[int, int], scratch: Floats
 ) -> None:
     (first, end), size = rows, job.size
-    span = Span(scratch, scratch + SPAN * size, scratch + 2 * SPAN * size)
+    span = SpanCopy(scratch, scratch + SPAN * size, scratch + 2 * SPAN * size)
     panels = span.scores + SPAN * LANES
-    for n in range(end - first):
-        panel = _panel(panels, n // LANES, size)
-        if n % LANES == 0:
-            _begin(panel, size)
-        query = row_of(job.qkv, first + n) + head * size
-        _copy_scaled(panel.queries + n % LANES, LANES, query, 1, size, job.scale)
+    for row in range(first, end, LANES):
+        queries = Rows(row_of(job.qkv, row) + head * size, job.qkv.stride)
+        _begin(_panel(panels, row - first, size), queries, end - row, size, job.scale)
     column = (job.queries + head * job.keys // job.queries) * size
     skipped = max(0, first + 1 - job.window - sequence[0]) // SPAN * SPAN
     for start in range(sequence[0] + skipped, min(sequence[1], end - 1 + job.window), SPAN):
         count = min(SPAN, sequence[1] - start)
         # In `qkv` they lie so far apart that they would evict each other.
-        for n in range(count):
-            key = row_of(job.qkv, start + n) + column
-            copy_row(span.keys + n * size, key, size)
-            copy_row(span.values + n * size, key + job.keys * size, size)
+        keys = row_of(job.qkv, start) + column
+        _gather(span.keys, Rows(keys, job.qkv.stride), count, size)
+        _gather(span.values, Rows(keys + job.keys * size, job.qkv.stride), count, size)
         for row in range(first, end, LANES):
             if start < row + LANES - 1 + job.window and start + count > row + 1 - job.window:
-                panel = _panel(panels, (row - first) // LANES, size)
-                _add_span(panel, span, count, size, row - start, job.window)
-    for n in range(end - first):
-        panel, target = _panel(panels, n // LANES, size), row_of(job.result, first + n - job.first_row)
-        _copy_scaled(target + head * size, 1, panel.sums + n % LANES, LANES, size, 1 / panel.total[n % LANES])
+                line = keys + count * job.qkv.stride + min(row - first, size - 1)
+                coming = Coming(line, line + job.keys * size, job.qkv.stride)
+                _add_span(
+                    _panel(panels, row - first, size), span, count, size, row - start, job.window, coming
+                )
+    for row in range(first, end, LANES):
+        results = Rows(row_of(job.result, row - job.first_row) + head * size, job.result.stride)
+        _end(_panel(panels, row - first, size), results, end - row, size)
 
 
 @compiled
@@ -198,7 +222,7 @@ def attend_both_ways(
 ) -> Tensor:
     rows, size = range(qkv.shape[0]) if rows is None else rows, heads.size
     result = recorder.empty(len(rows), heads.query_columns)
-    scratch = recorder.empty(recorder.threads, SPAN * (2 * size + LANES) + TASK_ROWS * (2 * size + 2))
+    scratch = recorder.empty(recorder.threads, SPAN * (2 * size + LANES) + TASK_ROWS * 2 * (size + LANES))
     window = min(heads.window or 1 << 30, 1 << 30)
     shape = starts.shape[0] - 1, rows.start, rows.stop, heads.queries, heads.keys, size, window
     job = BothWays(result, qkv, starts, scratch, *shape, heads.scale)
