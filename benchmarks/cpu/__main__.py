@@ -19,6 +19,7 @@ PROGRAMS = [
     "http_door",
     "host_step",
     "growth",
+    "embedding",
     "images",
 ]
 BY_ROUNDS = features.SUITES | tiers.SUITES

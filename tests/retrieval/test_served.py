@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -142,6 +143,7 @@ def test_every_door_gives_the_same_answers(served):
     body = {"model": model, "query": "fox", "documents": SHORT}
     results = httpx.post(f"{served.url}/v1/rerank", json=body).json()["results"]
     assert [(each["index"], each["relevance_score"]) for each in results] == expected
+    assert httpx.post(f"{served.url}/v1/rerank", json=body | {"cache_salt": "s"}).status_code == 400
     body = {"model": embedder, "input": LONG, "truncate": True, "prompt_name": "query"}
     [entry] = httpx.post(f"{served.url}/v1/embeddings", json=body).json()["data"]
     assert np.array_equal(np.float32(entry["embedding"]), vectors[0])
@@ -217,3 +219,23 @@ def test_tokenize_and_detokenize_match_the_tokenizer(served, key):
         assert served.client.tokenize(text, model=model) == tokenizer(text).input_ids
     ids = tokenizer("the foxes jump, and sleep.").input_ids
     assert served.client.detokenize(ids, model=model) == "the foxes jump, and sleep."
+
+
+@pytest.mark.large
+def test_a_rerank_outlives_its_executor_with_the_same_bits(served):
+    model, documents = served.names["bert"], [f"{LONG[n:]} fox" for n in range(2000)]
+    expected = served.client.rerank("dog", documents, model=model, truncate=True).results
+    flags = ["--max-batch-tokens", 1]
+    with (
+        ForkedService("executor", model, *flags) as doomed,
+        ForkedService("frontend", model, "--executor", doomed.wait_ready().address) as frontend,
+        tokenloom.Client(frontend.wait_ready().address, max_retries=0) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        answer = pool.submit(client.rerank, "dog", documents, truncate=True)
+        wait_until(lambda: frontend.stats().steps)
+        doomed.process.kill()
+        doomed.process.wait()
+        with ForkedService("executor", model, port=doomed.port):
+            assert answer.result().results == expected
+        assert "resubmitting" in frontend.log

@@ -10,7 +10,7 @@ from pydantic import Field
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common.failures import bad_field
 from tokenloom_frontend.openai.backend import InferenceBackend
-from tokenloom_frontend.openai.bodies import BodyPart, Json, Many, Positive, Prompts, QueuedBody
+from tokenloom_frontend.openai.bodies import BodyPart, Json, Many, Positive, Prompts, QueuedBody, unsupported
 from tokenloom_frontend.openai.exchange import Exchange, prompt_messages
 from tokenloom_frontend.openai.logprobs import fragment
 
@@ -89,6 +89,8 @@ class RerankExchange(Exchange):
 
     def __init__(self, body: RerankBody, request_id: str) -> None:
         super().__init__(body, request_id)
+        if body.cache_salt:
+            raise unsupported("cache_salt", "Rerank has no salt")
         self._returns_documents = body.return_documents
         self._request = pb.RerankRequest(
             query=body.query,
