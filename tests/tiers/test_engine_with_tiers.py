@@ -198,7 +198,7 @@ def test_a_store_that_hangs_costs_a_miss_one_line_and_bounded_memory(hung):
         wait_until(lambda: rig.turn() or rig.tiers.store.counts.errors)
     assert [line["log_level"] for line in lines].count("warning") == 1
     [slots] = rig.tiers.host.pools
-    assert slots.available >= slots.total // 2
+    wait_until(lambda: rig.turn() or slots.available >= slots.total // 2)
     assert hung != "write" or rig.tiers.store.counts.dropped_writes
     release.set()
     rig.settle()

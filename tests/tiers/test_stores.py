@@ -1,6 +1,7 @@
 """The folder and a real Valkey, through the client that checks their records."""
 
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -8,6 +9,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +22,7 @@ from tests.support.toy_tiers import DictStore
 from tests.support.valkey_server import ValkeyServer
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings
-from tokenloom_executor.cache.tiers import records
+from tokenloom_executor.cache.tiers import lane, records
 from tokenloom_executor.cache.tiers.client import Space, StoreClient
 from tokenloom_executor.cache.tiers.opening import open_store
 
@@ -178,7 +181,8 @@ def test_a_shared_folder_keeps_its_limit_by_dropping_the_least_recently_used(tmp
 
 def test_writers_at_once_and_a_folder_that_is_deleted_cause_no_error(tmp_path):
     clients = [connect(kv_store=str(tmp_path), kv_store_megabytes=1) for _ in range(3)]
-    subprocess.run(["rm", "-r", tmp_path], check=True)
+    wait_until(lambda: all(client.idle for client in clients))
+    shutil.rmtree(tmp_path)
 
     def churn(client):
         for start in range(0, 60, 6):
@@ -253,6 +257,25 @@ def test_a_hung_read_is_answered_at_its_deadline_and_keeps_its_buffer_until_it_r
     wait_until(finished.is_set)
 
 
+def test_a_store_that_answers_pings_and_fails_its_work_is_asked_ever_less_often(monkeypatch):
+    clock, tries = SimpleNamespace(now=0), []
+    monkeypatch.setattr(lane, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    reads = lane.Lane("read", 0, ping=lambda: None, report=lambda _: None)
+
+    def read():
+        tries.append(clock.now)
+        if len(tries) != 5:
+            raise TimeoutError
+
+    while len(tries) < 7:
+        reads.watch(1)
+        reads.run(read, 1)
+        while not reads.idle:
+            reads.serve_one()
+        clock.now += 0.25
+    assert [int(later - earlier) for earlier, later in pairwise(tries)] == [1, 2, 4, 8, 0, 1]
+
+
 def test_a_password_may_stand_in_the_url(server):
     url = server.url.replace("//", "//default:p%40ss%20w%2Frd@") + "/3"
     assert write(connect(kv_store=url, kv_store_tls_ca=server.settings["kv_store_tls_ca"]), [1])
@@ -282,6 +305,7 @@ def test_a_wrong_password_authority_or_name_is_logged_at_start_without_the_passw
             ({"kv_store": url}, "--kv-store isn't a URL")
             for url in [
                 *("valkey://", "valkey:127.0.0.1", "valkey:/127.0.0.1", "redis://127.0.0.1", "valkey://[::1"),
+                *("localhost:6379", "valkey//localhost:6379"),
                 *(
                     f"valkey://:hunter2@127.0.0.1{end}"
                     for end in (":port", ":0", ":65536", "/db", "?a=1", " ")

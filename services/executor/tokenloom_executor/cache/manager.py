@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, zip_longest
 
 from tokenloom_executor.cache.keys import PrefixKeys
+from tokenloom_executor.cache.lookup import usable_prefix
 from tokenloom_executor.cache.pool import BlockPool
 from tokenloom_executor.cache.recurrent import RecurrentSpec, SequenceStates, StatePool
 from tokenloom_executor.cache.restoring import IN_TIER, Restorer
@@ -125,19 +126,13 @@ class SequenceCache(BlockTables):
         manager, pool, groups, restorer = self._manager, self._pool, len(self._specs), self._restorer
         if self._should_wait() or not self.could_fit(len(tokens)) or (restorer and not restorer.update()):
             return Admission.NOT_YET
-        hits, full_hit, checkpoint = self._longest_prefix(
-            tokens, prompt_length, next_output, with_tiers=False
-        )
+        hits, full_hit, checkpoint = self._longest_prefix(tokens, prompt_length, next_output)
         if self._should_wait():
             return Admission.NOT_YET
         in_pool, limit = len(hits), next_output // PAGE_SIZE
         if restorer and in_pool < limit:
-            hits, full_hit, checkpoint = self._longest_prefix(
-                tokens, prompt_length, next_output, with_tiers=True
-            )
-            if len(hits) < limit and restorer.search(
-                tokens, range(in_pool, limit), self._common_pages - in_pool
-            ):
+            hits, full_hit, checkpoint = self._longest_prefix(tokens, prompt_length, next_output, restorer)
+            if len(hits) < limit and restorer.search(tokens, range(in_pool, limit), self._common_pages):
                 return Admission.NOT_YET
         if self.states and not self.states.pool.admits(checkpoint):
             return Admission.NEEDS_PAGES
@@ -334,21 +329,15 @@ class SequenceCache(BlockTables):
         priority = self._manager.pending_keys.get(self._missing_key)
         return priority is not None and priority >= self._priority
 
-    def _find(self, key: bytes, with_tiers: bool) -> list[int | None]:
-        blocks = self._manager.find(key)
-        if with_tiers and self._restorer and None in blocks:
-            return [self._restorer.find((key, group), block) for group, block in enumerate(blocks)]
-        return blocks
-
     def _longest_prefix(
-        self, tokens: "array[int]", prompt_length: int, next_output: int, with_tiers: bool
+        self, tokens: "array[int]", prompt_length: int, next_output: int, tiers: Restorer | None = None
     ) -> tuple[list[list[int]], list[int], int | None]:
-        """What `_look_up` finds, and the checkpoint at its end.
+        """What `_look_up` finds, and the checkpoint at its end. With `tiers`, any of them may be IN_TIER.
 
         Recurrent layers can only go on from a checkpoint. It waits for one that may soon be made.
         """
         assert self._keys
-        hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output, with_tiers)
+        hits, full_hit = self._look_up(self._keys, tokens, prompt_length, next_output, tiers)
         if not (states := self.states):
             return hits, full_hit, None
         if full_hit:
@@ -359,7 +348,7 @@ class SequenceCache(BlockTables):
 
         def find(key: bytes) -> int | None:
             state = states.pool.find(key)
-            return self._restorer.find((key, STATE), state) if with_tiers and self._restorer else state
+            return tiers.find((key, STATE), state) if tiers else state
 
         pages, checkpoint = states.last_checkpoint(tokens, len(hits), find)
         if pages < len(hits) and not self._should_wait():
@@ -367,32 +356,26 @@ class SequenceCache(BlockTables):
         return hits[:pages], [], checkpoint
 
     def _look_up(
-        self, keys: PrefixKeys, tokens: "array[int]", prompt_length: int, next_output: int, with_tiers: bool
+        self,
+        keys: PrefixKeys,
+        tokens: "array[int]",
+        prompt_length: int,
+        next_output: int,
+        tiers: Restorer | None,
     ) -> tuple[list[list[int]], list[int]]:
-        """The blocks of each page of the longest usable prefix, and those that make this an exact repeat.
+        """The blocks of each page of the longest usable prefix, and those that make this an exact repeat."""
+        manager, limit = self._manager, next_output // PAGE_SIZE
 
-        A prefix is usable if every group has the pages that the next token attends to.
-        """
-        limit, null = next_output // PAGE_SIZE, self._manager.null_block
-        pages, usable, self._common_pages = [], 0, 0
-        # By spec: the page after the last one that is missing.
-        gaps: dict[AttentionSpec, int] = {}
-        for page in range(limit):
-            blocks = self._find(keys.page(tokens, page), with_tiers)
-            if blocks.count(None) < len(blocks):
-                self._common_pages = page + 1
-            if None in blocks:
-                gaps |= {self._specs[group]: page + 1 for group, block in enumerate(blocks) if block is None}
-                if not all(isinstance(spec, WindowSpec) for spec in gaps):
-                    break
-            pages.append([null if block is None else block for block in blocks])
-            if not gaps or all(gap <= spec.first_page(page + 1) for spec, gap in gaps.items()):
-                usable = page + 1
-        self._missing_key = keys.page(tokens, usable) if usable < limit else b""
+        def find(page: int) -> list[int | None]:
+            blocks = manager.find(key := keys.page(tokens, page))
+            return [tiers.find((key, group), each) for group, each in enumerate(blocks)] if tiers else blocks
+
+        pages, self._common_pages = usable_prefix(self._specs, map(find, range(limit)), manager.null_block)
+        self._missing_key = keys.page(tokens, len(pages)) if len(pages) < limit else b""
         # A prompt's last hidden state stays in the pool, and serves only if all of the prompt is there.
-        if usable < limit or next_output != prompt_length - 1 or with_tiers:
-            return pages[:usable], []
-        last = [block for block in self._manager.find(keys.end(tokens, prompt_length)) if block is not None]
+        if len(pages) < limit or next_output != prompt_length - 1 or tiers:
+            return pages, []
+        last = [block for block in manager.find(keys.end(tokens, prompt_length)) if block is not None]
         if len(last) == len(self._specs):
             return pages, last
         self._missing_key = keys.end(tokens, prompt_length)

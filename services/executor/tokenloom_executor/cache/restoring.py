@@ -42,12 +42,17 @@ class Restorer:
             self._stored, self._search = (self._search.result() or set()) - self._missing, None
         return self._search is None
 
-    def search(self, tokens: "array[int]", pages: range, least: int) -> bool:
-        """Asks the store for these pages, unless it has been asked. True if an answer is now awaited."""
+    def search(self, tokens: "array[int]", pages: range, known: int) -> bool:
+        """Asks the store for these pages, unless it has been asked. True if an answer is now awaited.
+
+        The search doesn't stop within the first `known` pages, which this executor has records of.
+        """
         if pages.start in self._searched or self._failures >= _MOST_FAILURES:
             return False
         self._searched = pages
-        self._search = self._tiers.search([self.addresses(tokens, page) for page in pages], least)
+        self._search = self._tiers.search(
+            [self.addresses(tokens, page) for page in pages], known - pages.start
+        )
         return self._search is not None
 
     def addresses(self, tokens: "array[int]", page: int) -> list[Address]:

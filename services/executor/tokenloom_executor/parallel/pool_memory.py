@@ -26,6 +26,7 @@ class ShardMemory(TensorMemory):
         self.sizes = [size * group.ranks for size in self.sizes]
         # NCCL needs one order of operations on every rank, so these copies take turns with the steps.
         self.stream = torch.cuda.current_stream() if blocks.is_cuda else None
+        self.overlaps = False
 
     def copy(self, kind: int, places: list[int], slots: list[int], to_host: bool) -> None:
         self._group.share(order := ShardCopy(kind, places, to_host))

@@ -25,6 +25,7 @@ class TensorMemory(PoolMemory):
         self.sizes: Sequence[int] = [tensor[0].numel() for tensor in self.device]
         self.host: list[Tensor] = []
         self.stream = torch.cuda.Stream(blocks.device) if blocks.is_cuda else None
+        self.overlaps = blocks.is_cuda
 
     def allocate(self, counts: Sequence[int]) -> list[Bytes]:
         shapes = list(zip(counts, self.sizes, strict=True))

@@ -144,14 +144,16 @@ class StoreClient:
         return self._change(lambda: self._store.touch(self._names(Space.PREFIXES, addresses)))
 
     def remove(self, space: Space, addresses: Sequence[Address]) -> "Future[bool | None]":
+        """Like `clear`, it is tried even on a full store."""
+
         def work() -> bool:
             self._store.delete(self._names(space, addresses))
             return True
 
-        return self._change(work)
+        return self._writes.run(work, _WRITE_PATIENCE * self._timeout, even_if_down=True)
 
     def clear(self) -> "Future[bool | None]":
-        """Deletes the prefixes of these weights, under any arithmetic. It is tried even on a full store."""
+        """Deletes the prefixes of these weights, under any arithmetic."""
 
         def work() -> bool:
             self._store.clear(f"{self._fingerprint}/{Space.PREFIXES}")

@@ -24,6 +24,7 @@ class HostTier:
         self._memory, self._device = memory, device
         self._rows = memory.allocate(slots)
         self.pools = [BlockPool(count) for count in slots]
+        self.overlaps = memory.overlaps
         self.counts = TierCounts("host")
         # Whether it could hold all that the pool does.
         self.covers_pool = slots[0] >= device[0].total

@@ -9,6 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+# The longest rest, as a multiple of the first.
+_MOST_RESTS = 32
+
 T = TypeVar("T")
 
 
@@ -39,14 +42,14 @@ class Lane:
         report: Callable[[str], None],
         rest_seconds: float = 1.0,
     ) -> None:
-        """After a fault it rests before it pings."""
+        """After a fault it rests before it pings, and twice as long if the work after a ping fails too."""
         self.up = True
         self._ping, self._report, self._rest_seconds = ping, report, rest_seconds
         self._queue: queue.SimpleQueue[_Operation] = queue.SimpleQueue()
         self._lock = threading.Lock()
         # Those that are queued or running, answered or not.
         self._open: set[_Operation] = set()
-        self._rest_until = 0.0
+        self._rest_until, self._rests = 0.0, 0
         # Daemons, since a hung file system must not keep the process from exiting.
         for _ in range(threads):
             threading.Thread(target=self._serve, name=f"kv-{name}", daemon=True).start()
@@ -93,6 +96,8 @@ class Lane:
                 self._fail(operation, f"{type(error).__name__}: {error}")
             else:
                 operation.deadline = float("inf")
+                if self.up and operation.work != self._recover:
+                    self._rests = 0
                 operation.settle(result)
         operation.finished()
         with self._lock:
@@ -113,7 +118,9 @@ class Lane:
 
     def _fail(self, culprit: _Operation, cause: str) -> None:
         with self._lock:
-            self.up, self._rest_until = False, time.monotonic() + self._rest_seconds
+            if self.up:
+                self._rests = min(2 * self._rests or 1, _MOST_RESTS)
+            self.up, self._rest_until = False, time.monotonic() + self._rests * self._rest_seconds
             culprit.deadline, waiting = float("inf"), list(self._open)
         if not culprit.answer.done():
             self._report(cause)

@@ -9,7 +9,8 @@ from tokenloom_executor.cache.tiers.client import BATCH_BYTES, Space, StoreClien
 from tokenloom_executor.cache.tiers.host import HostTier
 from tokenloom_executor.cache.tiers.memory import Item, kind_of
 
-# On a CPU the engine's thread does the copying, so this bounds how long a step waits for it.
+# These bound how long a step waits: for the copies to be started, and unless they overlap it, to be made.
+_TURN_RECORDS = 512
 _TURN_BYTES = 128 << 20
 
 Post = Callable[[Callable[[], None]], None]
@@ -58,13 +59,13 @@ class Loader:
             self.loads.remove(load)
 
     def pump(self) -> None:
-        budget = _TURN_BYTES
+        records = size = 0
         for load in self.loads[:]:
-            while load.ready and budget > 0:
+            while load.ready and records < _TURN_RECORDS and (self._host.overlaps or size < _TURN_BYTES):
                 item, slot = load.ready.popleft()
                 self._host.load(item, slot)
                 load.arrived.append(item)
-                budget -= self._host.size(item.group)
+                records, size = records + 1, size + self._host.size(item.group)
             if load.unread and not (self._store and self._store.readable):
                 load.missing += load.unread
             if load.missing:

@@ -39,6 +39,8 @@ class PoolMemory(ABC):
 
     # A record's bytes, for each kind that the model has.
     sizes: Sequence[int]
+    # Whether copies run beside the steps. Otherwise the next step waits for them.
+    overlaps = False
 
     @abstractmethod
     def allocate(self, counts: Sequence[int]) -> list[Bytes]:

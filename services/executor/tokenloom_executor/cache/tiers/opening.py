@@ -1,5 +1,6 @@
 """From the flags to a store. It comes before the model loads, so that a mistake is reported at once."""
 
+import re
 import ssl
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -11,12 +12,14 @@ from tokenloom_executor.cache.tiers.store import Store
 
 MEGABYTE = 1 << 20
 _VALKEY_PORT = 6379
+# A mistyped address shouldn't become a folder's name. One that starts with / or . is always a folder.
+_MEANT_AS_URL = re.compile(r"^(?![/.])(valkeys?:|.*://|.*:\d+$)", re.IGNORECASE)
 
 
 def open_store(settings: ExecutorSettings) -> Store | None:
     """A server that can't be reached is no refusal, since it may start later."""
     location = settings.kv_store or ""
-    is_url = "://" in location or location.lower().startswith(("valkey:", "valkeys:"))
+    is_url = bool(_MEANT_AS_URL.search(location))
     if settings.kv_store_password_file and not is_url:
         raise StartupError("--kv-store-password-file needs --kv-store valkey://HOST:PORT")
     if settings.kv_store_tls_ca and not location.lower().startswith("valkeys://"):
