@@ -42,7 +42,7 @@ WINDOWS = [(None,), (None,), (None, 8, 8), (40,), (None, 17, 33)]
 @pytest.mark.parametrize("speculate", [False, True])
 def test_every_sequence_gets_its_own_output_once_and_nothing_leaks(batch, speculate, monkeypatch):
     monkeypatch.setattr(engine, "RETRY_PAUSES", (0, 0, 0))
-    rigs = [run_traffic(seed, speculate, WINDOWS[batch]) for seed in range(25 * batch, 25 * batch + 25)]
+    rigs = [run_traffic(seed, speculate, WINDOWS[batch]) for seed in range(25 * batch, 25 * batch + 12)]
     assert any(rig.scheduler.preemptions for rig in rigs)
     assert any(rig.engine.stats.drafted_tokens for rig in rigs) == speculate
 

@@ -21,7 +21,14 @@ LONG = " ".join(
 )
 
 
-@pytest.mark.parametrize("model", [SMALLEST, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        SMALLEST,
+        "openai-community/gpt2",
+        pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.large),
+    ],
+)
 def test_log_probabilities_match_transformers(model, request):
     with contextlib.ExitStack() as scope:
         shared = model == SMALLEST

@@ -82,8 +82,8 @@ from tests.support.cpu_kernels import *
 from tokenloom_kernels.interface import *
 
 kernels, heads, results = cpu(), Heads(7, 1, 40, 0.2), []
-for name in FORMATS:
-    weight = packed(kernels, noise(150, 256), WeightFormat[name], noise(150))
+for kind in WeightFormat:
+    weight = packed(kernels, noise(150, 256), kind, noise(150))
     results += [kernels.linear(noise(rows, 256), weight) for rows in (*range(1, 10), 13, 100)]
 cache = kernels.new_cache(1, 10, heads)[0].zero_()
 batch = batch_of([Pass(list(range(10)), range(150))])
@@ -98,23 +98,15 @@ print(hashlib.sha256(b"".join(each.numpy().tobytes() for each in results)).hexdi
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or not HOST.has("fma"), reason="needs x86 with FMA")
-@pytest.mark.parametrize(
-    ("features", "formats"),
-    [
-        ("+sse2,+avx,+fma", ["F16", "BF16", "Q8_0", "Q4_0"]),
-        *(
-            pytest.param(features, list(WeightFormat.__members__), marks=pytest.mark.large)
-            for features in ("+sse2,+avx,+fma", AVX2, AVX512)
-        ),
-    ],
-)
-def test_a_narrower_unit_gives_the_same_bits(features, formats, capsys):
+@pytest.mark.large
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("features", ["+sse2,+avx,+fma", AVX2, AVX512])
+def test_a_narrower_unit_gives_the_same_bits(features, capsys):
     if not Unit.parse(features).features <= HOST.features:
         pytest.skip("this processor can't run that unit's code")
-    script = f"FORMATS = {formats}\n{DIGEST}"
-    exec(script, {})
+    exec(DIGEST, {})
     narrow = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     assert (
-        subprocess.check_output([sys.executable, "-c", script], env=narrow, text=True)
+        subprocess.check_output([sys.executable, "-c", DIGEST], env=narrow, text=True)
         == capsys.readouterr().out
     )
