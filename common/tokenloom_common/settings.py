@@ -97,14 +97,14 @@ class FrontendSettings(ServerSettings):
 class ExecutorSettings(ServerSettings):
     port: int = _network(50052, "The port to listen on.", min=1, max=65535)
     context_length: int | None = _model(None, "Serve a shorter context than the model's own.", min=2)
-    quantize: Literal["none", "q8_0", "q4_0"] = _model("none", "Quantize float weights as they load.")
+    quantize: Literal["none", "q8_0", "q4_0", "fp8"] = _model("none", "Quantize float weights as they load.")
     adapter_dir: str | None = _model(None, "A folder of PEFT LoRA folders, loaded on first use.")
     device: Literal["auto", "cpu", "cuda"] = _device("auto", "auto takes a GPU if one is usable.")
     kernels: Literal["auto", "reference"] = _device("auto", "reference serves with plain torch.")
     reproducible: bool = _device(False, "Give the same bits in any batch on CUDA, as a CPU always does.")
     fast_products: bool = _device(
         False,
-        "On a CPU, round products' inputs to 8 bits or bfloat16 where that is faster, as llama.cpp does.",
+        "Round products' inputs where that is faster: on a CPU as llama.cpp does, on CUDA for FP8 weights.",
     )
     kv_pages: int | None = _device(
         None, "The KV cache's size, in pages of 16 tokens. Default: a share of free memory.", min=1

@@ -30,17 +30,28 @@ class Comparison:
         values = torch.randn(shape, generator=self.generator)
         return values.to(self.kernels.device, dtype or self.kernels.dtype)
 
-    def expect(self, kernel: str, got: Tensor, expected: Tensor, exactly: bool = False) -> None:
+    def expect(
+        self, kernel: str, got: Tensor, expected: Tensor, exactly: bool = False, size: Tensor | None = None
+    ) -> None:
+        """The tolerance is a share of `size`: by default, that of the value plus that of a usual one."""
         if got.shape != expected.shape:
             raise KernelMismatch(f"the {self.kernels.name} kernel {kernel} gave the wrong shape")
         got, expected = got.float(), expected.float()
-        allowed = 0 if exactly else self.tolerance * (expected.abs() + expected.square().mean().sqrt())
+        allowed = 0 if exactly else self.tolerance * (_sizes(expected) if size is None else size)
         wrong = ~((got - expected).abs() <= allowed)
         if wrong.any():
             raise KernelMismatch(
                 f"the {self.kernels.name} kernel {kernel} differs from the reference in {int(wrong.sum())} "
                 f"of {wrong.numel()} values: {got[wrong][0]:.6g} should be {expected[wrong][0]:.6g}"
             )
+
+    def expect_activated(
+        self, kernel: str, got: Tensor, product: Tensor, activation: Activation | None, gated: bool
+    ) -> None:
+        """An activation passes the product's error on, and a gate multiplies it by the other factor."""
+        expected = self.reference.activate(product, activation, gated) if activation else product
+        gates, *factors = _sizes(product).chunk(1 + gated, 1)
+        self.expect(kernel, got, expected, size=gates * factors[0] if gated else gates)
 
     def products(self, rows: Sequence[int], outputs: int, inputs: int, format: WeightFormat | None) -> None:
         sets = (self.kernels, self.reference)
@@ -179,3 +190,7 @@ class Comparison:
 
     def _ints(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
+
+
+def _sizes(values: Tensor) -> Tensor:
+    return values.abs() + values.square().mean().sqrt()

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 import torch
@@ -11,6 +10,12 @@ from torch import Tensor
 
 from .experts import Groups, Router, Routing
 from .layout import PAGE_SIZE
+from .operands import Activation as Activation
+from .operands import Norm as Norm
+from .operands import Normed as Normed
+from .operands import ProductUse as ProductUse
+from .operands import Weight as Weight
+from .operands import WeightFormat as WeightFormat
 from .recurrence import Convolution, DeltaRule
 
 # Raise this whenever a kernel's bits change.
@@ -24,66 +29,6 @@ def saturated(values: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == FP8:
         values = values.clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
     return values.to(dtype)
-
-
-class WeightFormat(Enum):
-    F32 = torch.float32
-    F16 = torch.float16
-    BF16 = torch.bfloat16
-    # The rest are quantized, and `blocks.py` describes them. First GGUF's.
-    Q8_0 = "q8_0"
-    Q4_0 = "q4_0"
-    Q5_0 = "q5_0"
-    Q4_K = "q4_k"
-    Q5_K = "q5_k"
-    Q6_K = "q6_k"
-    IQ4_NL = "iq4_nl"
-    IQ4_XS = "iq4_xs"
-    MXFP4 = "mxfp4"
-    # What quantized safetensors are held as, by the number of inputs that share a scale.
-    INT4_32 = "int4_32"
-    INT4_64 = "int4_64"
-    INT4_128 = "int4_128"
-    INT8_32 = "int8_32"
-    INT8_128 = "int8_128"
-    FP8_32 = "fp8_32"
-    FP8_128 = "fp8_128"
-
-
-class Activation(Enum):
-    SILU = "silu"
-    GELU_TANH = "gelu_tanh"
-    SIGMOID = "sigmoid"
-    GELU = "gelu"
-
-
-@dataclass(frozen=True)
-class Weight:
-    """A matrix of `outputs` by `inputs`, with its bias, laid out as the set that packed it likes."""
-
-    data: Tensor
-    bias: Tensor | None
-    format: WeightFormat
-    outputs: int
-    inputs: int
-    # More outputs, in another format. A product gives them in the columns after this one's.
-    rest: "Weight | None" = None
-
-    @property
-    def parts(self) -> list["Weight"]:
-        return [self, *(self.rest.parts if self.rest else ())]
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMS norm, or layer norm when `centered`. The tensors are float32, on the device."""
-
-    scale: Tensor
-    bias: Tensor | None
-    epsilon: float
-    centered: bool
-    # Multiplies what is added to the residual.
-    add_scale: float = 1.0
 
 
 def head_norm_fields(norms: Sequence[Norm] | None) -> list[Any]:
@@ -226,6 +171,13 @@ class Kernels(ABC):
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
         """`linear` with a float32 result. A set with narrower activations overrides it."""
         return self.linear(x, weight)
+
+    def fused_linear(
+        self, x: Tensor | Normed, weight: Weight, activation: Activation | None = None, gated: bool = False
+    ) -> Tensor:
+        """`norm` if asked, `linear`, and `activate` if asked. A set may do them in one kernel."""
+        y = self.linear(self.norm(*x) if isinstance(x, Normed) else x, weight)
+        return self.activate(y, activation, gated) if activation else y
 
     @abstractmethod
     def add_adapters(self, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:

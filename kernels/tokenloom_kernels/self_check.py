@@ -11,6 +11,7 @@ from .interface import Heads, Kernels, WeightFormat
 from .self_check_bidirectional import check_bidirectional
 from .self_check_experts import check_experts
 from .self_check_latent import check_latents
+from .self_check_products import check_products
 from .self_check_recurrence import check_recurrence
 from .synthetic import Draw, make_batch, scattered_passes
 
@@ -28,7 +29,8 @@ def check_common(check: Comparison, formats: Iterable[WeightFormat]) -> None:
     """All but paged attention."""
     # A GPU needs a large product to reach its largest tile.
     outputs = 6152 if check.kernels.device.type == "cuda" else 136
-    for format in (None, *formats):
+    every_format = (None, *formats)
+    for format in every_format:
         check.products((1, 70, 200), outputs, 768 if format and SCHEMES[format].size > 64 else 320, format)
     check.adapters(72, 136)
     check.norm(4120)
@@ -40,6 +42,9 @@ def check_common(check: Comparison, formats: Iterable[WeightFormat]) -> None:
     check_recurrence(check)
     check_bidirectional(check, Heads(2, 1, 72, 0.125))
     check_sampler(check)
+    # Last, so that a wrong norm or activation is named, and not the product that includes it.
+    for format in every_format:
+        check_products(check, format)
 
 
 def check_attention(check: Comparison, heads: Heads) -> None:

@@ -14,8 +14,6 @@ from .synthetic import make_batch, random_blocks, scattered_passes
 def check_experts(check: Comparison) -> None:
     compare_routing(check, RoutingRule(40, 4, normalize=False), 150, range(40))
     compare_routing(check, RoutingRule(48, 3, True, True, 4, 2), 9, range(24, 48))
-    compare_products(check, RoutingRule(4, 2), 21, 48, 64, None)
-    compare_products(check, RoutingRule(4, 2), 3, 48, 64, WeightFormat.Q8_0)
     x = check.random(3, 2 * 72) * 3
     expected = check.reference.clamped_swiglu(x.float(), 1.7, 2.0)
     check.expect("clamped_swiglu", check.kernels.clamped_swiglu(x, 1.7, 2.0), expected)

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 
 from ..experts import MAX_EXPERTS, Groups, Router, Routing
-from ..interface import Batch, Weight
-from . import products
+from ..interface import Batch
 from .launcher import Launcher
 from .program import Program
 
 CHOOSE = Program("experts_choose")
 SORT = Program("experts_sort", threads=512, macros=(("MAX_EXPERTS", MAX_EXPERTS),))
-GATHER = Program("copy_rows", threads=256)
 COMBINE = Program("experts_combine")
 CLAMPED_SWIGLU = Program("clamped_swiglu")
 
@@ -34,15 +32,6 @@ class CudaExperts:
         tables = starts, matrices, sources, places, chosen, batch.pass_starts
         launch(SORT, (1,), *tables, router.held.start, count, groups, rule.top_k, rows)
         return Routing(Groups(starts, matrices, count, sources), places.view(rows, rule.top_k), weights)
-
-    def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
-        if groups.sources is not None:
-            # A copy, since the product has no registers to spare for following indices.
-            source, x = x.view(torch.uint8), self._launch.empty(len(groups.sources), x.shape[1])
-            self._launch(
-                GATHER, (len(x),), x.view(torch.uint8), None, source, groups.sources, source.shape[1], 0
-            )
-        return products.multiply(self._launch, x, stack, self._launch.dtype, groups)
 
     def clamped_swiglu(self, x: Tensor, alpha: float, limit: float) -> Tensor:
         rows, width = len(x), x.shape[1] // 2

@@ -5,29 +5,25 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..blocks import inputs_of
 from ..interface import (
     FP8,
     Activation,
     Adapters,
     Batch,
     Heads,
-    Kernels,
     Norm,
-    Weight,
-    WeightFormat,
     head_norm_fields,
 )
 from ..layout import LONG_PASS_ROWS
 from ..recurrence import Convolution, DeltaRule
-from . import attention, bricks, long_prefill, products, recurrence, sampling
+from . import attention, long_prefill, recurrence, sampling
 from .bidirectional import CudaBidirectional
 from .experts import CudaExperts
 from .gpu import Gpu, NvidiaGpu, Work
 from .latent import CudaLatent
 from .launcher import Launcher, spanned
+from .linear import CudaProducts
 from .program import Program
 from .tuner import Tuner
 
@@ -61,7 +57,7 @@ class _StepPlan(NamedTuple):
     tiled: list[long_prefill.TiledPass]
 
 
-class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
+class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, CudaProducts):
     name = "cuda"
     # Raise it when only this set's bits change.
     variant = "revision=2"
@@ -69,53 +65,26 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
     prefill_tile = LONG_PASS_ROWS
 
     def __init__(
-        self, dtype: torch.dtype, reproducible: bool, gpu: Gpu | None = None, fp8_cache: bool = False
+        self,
+        dtype: torch.dtype,
+        reproducible: bool,
+        gpu: Gpu | None = None,
+        fp8_cache: bool = False,
+        fast_products: bool = False,
     ) -> None:
         if dtype not in (torch.bfloat16, torch.float16):
             raise ValueError(f"the CUDA kernels compute in bfloat16 or float16, not {dtype}")
         self._gpu = gpu or NvidiaGpu()
         self.device = self._gpu.device
         self.dtype, self.cache_dtype = dtype, FP8 if fp8_cache else dtype
-        self.reproducible = reproducible
-        # The quantized ones that have been packed.
-        self.formats: set[WeightFormat] = set()
+        self.reproducible, self.fast_products = reproducible, fast_products
+        self.formats = set()
         self._launch = Launcher(self._gpu, dtype)
         self.tuner = Tuner.of(self._gpu, dtype, reproducible)
         self._recording = False
         self._recordings: dict[tuple[int, Hashable], Work] = {}
         # Layers share a plan, but only inside `replay`: outside it, a batch's contents may change.
         self._plans: dict[tuple[int, Heads], _StepPlan] | None = None
-
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
-        outputs, inputs = matrix.shape
-        if inputs % 8:
-            raise ValueError(
-                f"CUDA needs widths that are multiples of 8, not {inputs}: use --kernels reference"
-            )
-        data, bias = self._upload(matrix), None if bias is None else self._upload(bias)
-        return Weight(data, bias, WeightFormat(self.dtype), outputs, inputs)
-
-    def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        self.formats.add(format)
-        bands = bricks.to_bands(blocks, format, self.device)
-        bias = None if bias is None else self._upload(bias)
-        return Weight(bands, bias, format, len(blocks), inputs_of(blocks, format))
-
-    def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
-        out = self._launch.empty(len(ids), table.inputs)
-        program = products.embedding(table.format)
-        self._launch(program, (len(ids),), out, table.data.view(torch.uint8), ids, table.inputs // 8, scale)
-        return out
-
-    def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        if self._suits_cublas(weight):
-            return functional.linear(x, weight.data, weight.bias)
-        return products.multiply(self._launch, x, weight, self.dtype)
-
-    def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        if self._suits_cublas(weight) and weight.bias is None:
-            return torch.mm(x, weight.data.T, out_dtype=torch.float32)
-        return products.multiply(self._launch, x, weight, torch.float32)
 
     def add_adapters(self, y: Tensor, x: Tensor, adapters: Adapters, site: int) -> None:
         rows, inputs, outputs = len(x), x.shape[1] // 8, y.shape[1] // 8
@@ -247,13 +216,6 @@ class CudaKernels(CudaBidirectional, CudaExperts, CudaLatent, Kernels):
 
     def _prefers_cudnn(self, heads: Heads) -> bool:
         return self.tuner.chosen(long_prefill.tuning_key(heads, self.cache_dtype)) == long_prefill.CUDNN
-
-    def _suits_cublas(self, weight: Weight) -> bool:
-        return not self.reproducible and weight.format.value == self.dtype and weight.rest is None
-
-    def _upload(self, tensor: Tensor) -> Tensor:
-        # Always a copy, which is aligned, as a view of a checkpoint's file may not be.
-        return tensor.to(self.device, self.dtype, copy=True).contiguous()
 
 
 def _row_bytes(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Launches our own matrix product."""
+"""What every method of multiplying takes, and the method that serves any product: tiles of `linear.cu`."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,9 +9,48 @@ from torch import Tensor
 from ..blocks import SCHEMES
 from ..experts import Groups
 from ..interface import Weight, WeightFormat
-from .bricks import macros_of
-from .launcher import Launcher
+from .bricks import arrays_of, band_bytes, macros_of
+from .launcher import Argument, Launcher
 from .program import Program
+
+SUM_PARTS = Program("linear_sum", threads=256)
+
+
+@dataclass(frozen=True)
+class Product:
+    """`x` times one part of a weight."""
+
+    x: Tensor
+    weight: Weight
+    dtype: torch.dtype
+    groups: Groups | None = None
+    # Where the result must go, if it is some columns of a wider one.
+    out: Tensor | None = None
+
+    @property
+    def rows(self) -> int:
+        sources = self.groups and self.groups.sources
+        return len(self.x if sources is None else sources)
+
+    @property
+    def outputs(self) -> int:
+        """Of one matrix."""
+        return self.weight.outputs // (self.groups.count if self.groups else 1)
+
+    def target(self, launch: Launcher) -> Tensor:
+        return launch.empty(self.rows, self.outputs, dtype=self.dtype) if self.out is None else self.out
+
+    def row_tiles(self, size: int) -> int:
+        # Each group may end in a tile that is part full.
+        return self.rows // size + len(self.groups.matrices) if self.groups else -(-self.rows // size)
+
+    def arguments(self, out: Tensor, bias: Tensor | None) -> list[Argument]:
+        """Those that `linear.cu` and `linear_few.cu` begin with."""
+        groups, sizes = self.groups, (self.rows, self.outputs, self.weight.inputs)
+        tables: list[Argument] = [None, None, None, 0]
+        if groups:
+            tables = [groups.starts, groups.matrices, groups.sources, len(groups.matrices)]
+        return [*_by_type(out), self.x, *arrays_of(self.weight), bias, *sizes, *tables]
 
 
 @dataclass(frozen=True)
@@ -19,6 +58,22 @@ class ProductTile:
     program: Program
     rows: int
     columns: int
+    depth: int
+
+    def multiply(self, launch: Launcher, product: Product, parts: int = 1) -> Tensor:
+        """With several `parts`, each takes a share of the inputs, and a second kernel adds them up."""
+        out, bias = product.target(launch), product.weight.bias
+        rows, outputs = out.shape
+        grid = product.row_tiles(self.rows) * parts, -(-outputs // self.columns)
+        if parts == 1:
+            launch(self.program, grid, *product.arguments(out, bias), 1)
+            return out
+        sums = launch.empty(parts * rows, outputs, dtype=torch.float32)
+        launch(self.program, grid, *product.arguments(sums, None), parts)
+        launch(
+            SUM_PARTS, (rows, -(-outputs // SUM_PARTS.threads)), *_by_type(out), sums, bias, outputs, parts
+        )
+        return out
 
 
 @cache
@@ -28,47 +83,25 @@ def embedding(format: WeightFormat) -> Program:
 
 @cache
 def tiles(format: WeightFormat) -> list[ProductTile]:
-    """Largest first. All fit the 99 KB of shared memory that the smallest supported GPUs allow."""
-    scheme = SCHEMES.get(format)
+    """Tallest first, then widest. All fit the 99 KB of shared memory of the smallest supported GPUs."""
 
     def tile(rows: int, columns: int, warps_down: int, depth: int, stages: int) -> ProductTile:
-        row_bytes = (depth + 8) * 2
-        weight_bytes = row_bytes
-        if scheme:
-            weight_bytes = depth * scheme.bits // 8 + max(1, depth // scheme.size) * len(scheme.head)
+        stage_bytes = rows * (depth + 8) * 2 + columns // 8 * band_bytes(format, depth)
+        shared_bytes = max(stages * stage_bytes, rows * (columns + 8) * 4)
         macros = macros_of(format) | {"TILE_ROWS": rows, "TILE_COLUMNS": columns, "WARPS_DOWN": warps_down}
-        shared_bytes = stages * (rows * row_bytes + columns * weight_bytes)
         macros |= {"DEPTH": depth, "STAGES": stages, "RESIDENT_BLOCKS": 2}
-        return ProductTile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns)
+        return ProductTile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns, depth)
 
-    if scheme is None:
-        return [tile(128, 128, 2, 32, 4), tile(64, 128, 2, 64, 3), tile(16, 32, 1, 128, 5)]
-    # Warps side by side, so that no weight is dequantized twice in a block.
-    return [tile(64, 128, 1, 64, 4), tile(16, 32, 1, 256, 4)]
-
-
-def multiply(
-    launch: Launcher, x: Tensor, weight: Weight, dtype: torch.dtype, groups: Groups | None = None
-) -> Tensor:
-    rows, inputs = x.shape
-    if inputs != weight.inputs:
-        raise ValueError(f"linear: x has {inputs} columns, and the weight {weight.inputs} inputs")
-    widths = [part.outputs // (groups.count if groups else 1) for part in weight.parts]
-    out = launch.empty(rows, sum(widths), dtype=dtype)
-    for part, columns in zip(weight.parts, torch.split(out, widths, 1), strict=True):
-        _launch_tiles(launch, columns, x, part, groups)
-    return out
+    if format in SCHEMES:
+        # Warps side by side, so that no weight is unpacked twice in a block.
+        shapes = [(128, 128, 1, 64, 3), (64, 128, 1, 64, 4), (64, 64, 1, 64, 4), (32, 128, 1, 64, 4)]
+        shapes += [(32, 32, 1, 128, 4), (16, 128, 1, 128, 4), (16, 32, 1, 256, 4)]
+    else:
+        shapes = [(128, 128, 2, 32, 4), (64, 128, 2, 64, 3), (64, 64, 2, 64, 4), (32, 128, 1, 64, 4)]
+        shapes += [(32, 32, 2, 128, 4), (16, 128, 1, 64, 4), (16, 32, 1, 128, 5)]
+    return [tile(*shape) for shape in shapes]
 
 
-def _launch_tiles(launch: Launcher, out: Tensor, x: Tensor, weight: Weight, groups: Groups | None) -> None:
-    (rows, outputs), count = out.shape, len(groups.matrices) if groups else 0
-    # The largest tile that a group's rows half fill and that leaves few processors idle.
-    for tile in tiles(weight.format):
-        # Each group may end in a tile that is part full.
-        grid = (rows // tile.rows + count if count else -(-rows // tile.rows), -(-outputs // tile.columns))
-        if 2 * rows >= tile.rows * max(count, 1) and 3 * grid[0] * grid[1] >= 2 * launch.gpu.processors:
-            break
-    targets = (None, out) if out.dtype == torch.float32 else (out, None)
-    tables = (groups.starts, groups.matrices) if groups else (None, None)
-    data = weight.data.view(torch.uint8)
-    launch(tile.program, grid, *targets, x, data, weight.bias, rows, outputs, weight.inputs, *tables, count)
+def _by_type(out: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """A kernel's `out` and `float_out`."""
+    return (None, out) if out.dtype == torch.float32 else (out, None)

@@ -90,7 +90,12 @@ def choose_kernels(settings: ExecutorSettings) -> Kernels:
     # torch does only odd jobs from here on, and its idle threads would spin on the kernels' cores.
     torch.set_num_threads(1)
     if on_cuda:
-        return CudaKernels(dtype, settings.reproducible, fp8_cache=settings.fp8_kv_cache)
+        return CudaKernels(
+            dtype,
+            settings.reproducible,
+            fp8_cache=settings.fp8_kv_cache,
+            fast_products=settings.fast_products,
+        )
     if settings.fp8_kv_cache:
         raise StartupError("--fp8-kv-cache needs a GPU, and this executor would run on the CPU: leave it out")
     from tokenloom_kernels.cpu import CpuKernels

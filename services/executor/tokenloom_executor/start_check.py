@@ -9,6 +9,7 @@ from tokenloom_executor.models.model import Model
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.prefill_tuning import tune_prefill
+from tokenloom_kernels.cuda.product_trials import tune_products
 from tokenloom_kernels.self_check import check_attention, check_common
 from tokenloom_kernels.self_check_bidirectional import check_bidirectional
 from tokenloom_kernels.self_check_experts import compare_routing
@@ -32,6 +33,7 @@ def check_model(kernels: CudaKernels, model: Model) -> None:
 
 
 def tune_model(kernels: CudaKernels, model: Model) -> None:
+    tune_products(kernels, [use for layer in model.scope.layers for use in layer.products()])
     if model.context_length >= kernels.prefill_tile:
         for heads in {layer.heads for layer in model.attention_layers}:
             tune_prefill(kernels, heads)

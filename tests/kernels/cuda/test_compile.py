@@ -2,18 +2,20 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
-from tests.support.formats import each_of
 from tests.support.host_cuda.nvrtc import compile_for
 from tokenloom_kernels.blocks import SCHEMES
 from tokenloom_kernels.cuda import (
     attention,
     bidirectional,
     experts,
+    few_rows,
     kernels,
     latent,
+    library_products,
     long_prefill,
     products,
     recurrence,
@@ -24,13 +26,33 @@ from tokenloom_kernels.interface import WeightFormat
 
 
 def programs_of(format):
-    return [products.embedding(format), *(tile.program for tile in products.tiles(format))]
+    programs = [products.embedding(format), *(tile.program for tile in products.tiles(format))]
+    return (
+        programs
+        + few_rows.programs(format)
+        + ([library_products.widening(format)] if format in SCHEMES else [])
+    )
+
+
+def each_target(usual):
+    targets = product(("sm_80", "sm_90", "sm_100"), ("bf16", "f16"))
+    cases = [pytest.param(*each, marks=() if each in usual else pytest.mark.large) for each in targets]
+    return pytest.mark.parametrize(("architecture", "half"), cases)
 
 
 PROGRAMS = [
     *(
         value
-        for module in (kernels, attention, experts, long_prefill, recurrence, sampling)
+        for module in (
+            kernels,
+            attention,
+            experts,
+            library_products,
+            long_prefill,
+            products,
+            recurrence,
+            sampling,
+        )
         for value in vars(module).values()
         if isinstance(value, Program)
     ),
@@ -46,7 +68,7 @@ PROGRAMS = [
         for each in attention.tilings(width + rank, rank)
     ),
     *(tiling.program for size in attention.HEAD_SIZES for tiling in attention.tilings(size)),
-    *(program for name in ("BF16", "Q8_0") for program in programs_of(WeightFormat[name])),
+    *(program for name in ("BF16", "Q4_K") for program in programs_of(WeightFormat[name])),
 ]
 
 
@@ -54,21 +76,21 @@ def test_every_file_has_a_variant():
     assert {program.name for program in PROGRAMS} == {file.stem for file in SOURCES.glob("*.cu")}
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("half", ["bf16", "f16"])
+@each_target(usual=[("sm_90", "bf16")])
 def test_every_variant_compiles_to_registers_and_tensor_cores(architecture, half):
     assert_compiled(PROGRAMS, architecture, half)
 
 
-@each_of(SCHEMES, [WeightFormat.Q4_K, WeightFormat.Q6_K])
-def test_each_format_compiles_to_registers_and_tensor_cores(format):
-    assert_compiled(programs_of(format), "sm_90", "bf16")
+@pytest.mark.parametrize(("architecture", "half"), [("sm_80", "f16"), ("sm_100", "bf16")])
+def test_the_fullest_products_compile_for_the_other_architectures(architecture, half):
+    format = WeightFormat.Q6_K
+    assert_compiled([products.tiles(format)[0].program, few_rows.programs(format)[0]], architecture, half)
 
 
-@pytest.mark.large
-@pytest.mark.parametrize(("architecture", "half"), [("sm_80", "bf16"), ("sm_80", "f16"), ("sm_90", "f16")])
-def test_the_formats_compile_for_the_other_targets(architecture, half):
-    assert_compiled([program for format in SCHEMES for program in programs_of(format)], architecture, half)
+@each_target(usual=[])
+@pytest.mark.parametrize("format", SCHEMES)
+def test_each_format_compiles_to_registers_and_tensor_cores(format, architecture, half):
+    assert_compiled(programs_of(format), architecture, half)
 
 
 def assert_compiled(programs, architecture, half):
@@ -81,7 +103,7 @@ def assert_compiled(programs, architecture, half):
         assert "warning" not in log, (program, log)
         # The smallest limit among supported GPUs.
         assert program.shared_bytes <= 99 * 1024
-        if program.name in ("attention", "attention_both_ways", "linear"):
+        if program.name in ("attention", "attention_both_ways", "linear", "linear_few"):
             assert f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32" in ptx
             assert "ldmatrix.sync.aligned" in ptx
             assert "cp.async.cg.shared.global" in ptx

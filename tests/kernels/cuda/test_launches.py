@@ -42,14 +42,8 @@ def test_the_launches_of_one_decode_step(tiny_model, streams):
     runner = runner_on(gpu := CountingGpu(), tiny_model, 64)
     run_dummy_step(runner, streams)
     layers, (forward, draw) = len(runner.model.attention_layers), gpu.graphs
-    layer = {
-        "norm_rows": 2,
-        "mm": 4,
-        "rotate_and_store": 1,
-        "attention": 1,
-        "attention_merge": 1,
-        "activate": 1,
-    }
+    layer = {"rotate_and_store": 1, "attention": 1, "attention_merge": 1}
+    layer |= {"linear_few": 2, "mm": 2} if streams == 1 else {"norm_rows": 2, "mm": 4, "activate": 1}
     once = {"embed": 1, "attention_plan": 1, "norm_rows": 1, "copy_rows": 1}
     assert forward == Counter({name: count * layers for name, count in layer.items()}) + Counter(once)
     assert draw == {"copy_rows": 1, "mm": 1, "sample_survey": 1, "sample": 1}

@@ -37,6 +37,15 @@ def test_every_family_is_as_close_as_transformers(tmp_path, on_gpu, family, dtyp
 
 
 @HOST_AND_GPU
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "granite"])
+def test_few_rows_through_fused_products_are_as_close_as_transformers(tmp_path, on_gpu, family):
+    folder, tokens = write_family(tmp_path, family), PROMPT[:4]
+    exact = expected_logprobs(load_reference(folder), tokens)
+    allowed = 2 * gap(expected_logprobs(load_reference(folder, torch.bfloat16), tokens), exact)
+    assert gap(DirectModel(folder, kernels_on(on_gpu, torch.bfloat16)).logprobs(tokens), exact) <= allowed
+
+
+@HOST_AND_GPU
 @pytest.mark.parametrize("format", ["q8_0", "q4_0"])
 def test_a_quantized_model_is_as_close_as_plain_torch(tmp_path, on_gpu, format):
     folder = write_family(tmp_path, "qwen2", intermediate_size=128)

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from tests.support.host_cuda import HostGpu, KernelFault, host_kernels
+from tokenloom_kernels import self_check
 from tokenloom_kernels.comparison import KernelMismatch
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.prefill_tuning import tune_prefill
 from tokenloom_kernels.cuda.program import SOURCES, read_source
 from tokenloom_kernels.cuda.tuner import Tuner
-from tokenloom_kernels.interface import Heads
+from tokenloom_kernels.interface import Heads, WeightFormat
 from tokenloom_kernels.reference import ReferenceKernels
 from tokenloom_kernels.self_check import check_kernels
 
@@ -23,7 +24,8 @@ def test_the_kernels_pass(gpu, dtype, reproducible):
 
 def test_the_check_runs_every_kernel_file():
     gpu = HostGpu()
-    check_kernels(kernels := CudaKernels(torch.bfloat16, False, gpu), HEADS)
+    kernels = CudaKernels(torch.bfloat16, False, gpu, fast_products=True)
+    check_kernels(kernels, HEADS, [WeightFormat.FP8_128])
     kernels.prefill_tile, kernels.tuner = 16, Tuner(False, lambda _: 1)
     tune_prefill(kernels, HEADS)
     assert {program.name for program in gpu.launched} == {file.stem for file in SOURCES.glob("*.cu")}
@@ -33,7 +35,7 @@ def test_the_check_runs_every_kernel_file():
     "operation",
     [
         *("embed", "linear", "logits", "add_adapters", "norm", "activate", "rotate_and_store", "attend"),
-        *("grouped_linear", "clamped_swiglu", "combine"),
+        *("grouped_linear", "fused_linear", "clamped_swiglu", "combine"),
         *("copy_rows", "copy_pages", "sample", "convolve", "delta_rule"),
     ],
 )
@@ -51,7 +53,10 @@ def test_a_wrong_kernel_is_named(operation):
 @pytest.mark.parametrize(
     "file", sorted(file.name for file in SOURCES.iterdir() if "__syncthreads();" in file.read_text())
 )
-def test_removing_a_files_barriers_is_noticed(file):
+def test_removing_a_files_barriers_is_noticed(file, monkeypatch):
+    if not file.startswith(("linear", "widen")):
+        # It takes half of the check's time.
+        monkeypatch.setattr(self_check, "check_products", lambda *_: None)
     edits = {file: read_source(file).replace("__syncthreads();", "")}
     with pytest.raises((KernelMismatch, KernelFault)):
         for backwards in (False, True):

@@ -152,5 +152,5 @@ class HostGpu:
         return capture.replay
 
 
-def host_kernels(dtype=torch.bfloat16, reproducible=False, fp8_cache=False, **settings):
-    return CudaKernels(dtype, reproducible, HostGpu(**settings), fp8_cache)
+def host_kernels(dtype=torch.bfloat16, reproducible=False, fp8_cache=False, fast_products=False, **settings):
+    return CudaKernels(dtype, reproducible, HostGpu(**settings), fp8_cache, fast_products)

@@ -37,7 +37,12 @@ if __name__ == "__main__":
 
     def host_runner(settings):
         return load_runner(
-            settings, host_kernels(reproducible=settings.reproducible, fp8_cache=settings.fp8_kv_cache)
+            settings,
+            host_kernels(
+                reproducible=settings.reproducible,
+                fp8_cache=settings.fp8_kv_cache,
+                fast_products=settings.fast_products,
+            ),
         )
 
     service.serve = functools.partial(service.serve, build_runner=host_runner)

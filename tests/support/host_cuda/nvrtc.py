@@ -45,25 +45,35 @@ def _fetch(program, what, release=None):
     getattr(_library(release), f"nvrtcGet{what}Size")(program, ctypes.byref(size))
     buffer = ctypes.create_string_buffer(size.value)
     getattr(_library(release), f"nvrtcGet{what}")(program, buffer)
-    return buffer.value.decode()
+    return buffer
 
 
 def compile_for(architecture, text, release=None):
-    """The log, with the assembler's report, and the PTX. The options are those that CuPy ends up with."""
+    """The log, with the assembler's report, and the PTX."""
+    return json.loads(_compiled(architecture, text, release).read_text())
+
+
+def cubin_file(architecture, text):
+    return _compiled(architecture, text, None).with_suffix(".cubin")
+
+
+def _compiled(architecture, text, release):
+    """The options are those that CuPy ends up with."""
     added = ["-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space"]
     options = [*COMPILER_OPTIONS, *added, "--ptxas-options=-v"]
     content = repr((text, options, _package(release).version))
     saved = BUILD / f"{hashlib.sha256(content.encode()).hexdigest()[:24]}.json"
-    if not saved.exists():
+    if not (saved.exists() and saved.with_suffix(".cubin").exists()):
         program = ctypes.c_void_p()
         _library(release).nvrtcCreateProgram(
             ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None
         )
         encoded = (ctypes.c_char_p * len(options))(*map(str.encode, options))
         failed = _library(release).nvrtcCompileProgram(program, len(options), encoded)
-        log, ptx = _fetch(program, "ProgramLog", release), _fetch(program, "PTX", release)
+        log, ptx, cubin = (_fetch(program, what, release) for what in ("ProgramLog", "PTX", "CUBIN"))
         _library(release).nvrtcDestroyProgram(ctypes.byref(program))
-        assert not failed, log
+        assert not failed, log.value.decode()
         BUILD.mkdir(parents=True, exist_ok=True)
-        saved.write_text(json.dumps([log, ptx]))
-    return json.loads(saved.read_text())
+        saved.with_suffix(".cubin").write_bytes(cubin.raw)
+        saved.write_text(json.dumps([log.value.decode(), ptx.value.decode()]))
+    return saved

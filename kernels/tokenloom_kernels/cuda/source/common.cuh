@@ -1,8 +1,8 @@
 // Types and conversions for all kernels. The launcher defines THREADS, BF16 and the constants of layout.py.
 #include "hardware.cuh"
 
-// A kernel that defines RESIDENT_BLOCKS says how many of its blocks share a processor. Otherwise the assembler
-// guesses, with no knowledge of dynamic shared memory, and may spill registers to make room for more.
+// A kernel that defines RESIDENT_BLOCKS says how many of its blocks share a processor. Otherwise the
+// assembler guesses, not knowing its dynamic shared memory, and may spill registers to make room for more.
 #ifdef RESIDENT_BLOCKS
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
 #else

@@ -1,20 +1,26 @@
 // Quantized weights, as bricks.py packs them. Its macros describe one of the formats of blocks.py.
 //
-// A band is eight outputs: a brick for each 32 inputs, and then [blocks][8] heads, up to a whole Vector.
+// A band is eight outputs. Its codes are a brick for each 32 inputs. Its heads lie in another array, as
+// [blocks][8], up to a whole Vector.
 #include "common.cuh"
 
 #if BITS < 16
-enum { UNSIGNED, SIGNED, TABLE, E4M3 };
+enum { UNSIGNED, SIGNED, TABLE, E4M3, TWICE_E2M1 };
 enum { ONE_HALF, POWER_OF_TWO, SIX_BIT_PAIRS, SIGNED_BYTES, SIGNED_SIX_BITS, FLOAT_AND_ZERO, ONE_FLOAT };
 
 constexpr int LOW_BITS = BITS == 8 ? 8 : 4, HIGH_BITS = BITS - LOW_BITS;
+constexpr bool HAS_MINIMUM = SCALES == SIX_BIT_PAIRS || SCALES == FLOAT_AND_ZERO;
+
+// One lane's four pairs. A pair's two codes lie 16 bits apart, so that one mask picks out both.
+struct alignas(LOW_BITS) LowBits {
+  u32 words[LOW_BITS / 4];
+};
 
 // The codes of 8 outputs for the same 32 inputs, in the order that the tensor cores take them.
 // Lane 4g + t has output g at inputs 2t and 2t + 1, and the same plus 8, 16 and 24.
 struct alignas(16) Brick {
-  struct alignas(LOW_BITS) Codes {
-    u32 words[LOW_BITS / 4];
-  } low[WARP];
+  LowBits low[WARP];
+  // The pairs' first codes have the lower half of each, and their second codes the upper.
 #if BITS == 5
   u8 high[WARP];
 #elif BITS == 6
@@ -22,16 +28,33 @@ struct alignas(16) Brick {
 #endif
 };
 
-constexpr int BRICK_VECTORS = sizeof(Brick) / sizeof(Vector);
+struct Codes {
+  LowBits low;
+  u32 high;
+};
+
+DEVICE Codes codes_of(const Brick& brick, int owner) {
+#if BITS == 5 || BITS == 6
+  u32 high = brick.high[owner];
+  return {brick.low[owner], high | high << (16 - 4 * HIGH_BITS)};
+#else
+  return {brick.low[owner], 0};
+#endif
+}
 
 DEVICE int head_vectors(int inputs) { return divide_up(inputs / BLOCK * HEAD_BYTES, 2); }
-DEVICE int band_vectors(int inputs) { return inputs / 32 * BRICK_VECTORS + head_vectors(inputs); }
+
+// The same from global memory. There, E4M3 codes lie output by output, as cuBLAS reads them.
+DEVICE Codes codes_of(const u8* band, int inputs, int brick, int owner) {
+  if (CODES != E4M3) return codes_of(reinterpret_cast<const Brick*>(band)[brick], owner);
+  return {reinterpret_cast<const LowBits*>(band + owner / 4 * inputs)[4 * brick + owner % 4], 0};
+}
 
 struct Scale {
   float scale, minimum;
 };
 
-DEVICE Scale scale_of(const u8* head, int group) {
+DEVICE Scale scale_of(const u8* head, u32 group) {
   auto half = [&](int at) { return widen_float16(*reinterpret_cast<const unsigned short*>(head + at)); };
   if (SCALES == ONE_HALF) return {half(0), 0.0f};
   if (SCALES == POWER_OF_TWO) return {__uint_as_float((u32)head[0] << 23) * 0.5f, 0.0f};
@@ -53,32 +76,69 @@ DEVICE Scale scale_of(const u8* head, int group) {
   return {scale, scale * (word & 255)};
 }
 
-DEVICE float value_of(u32 code) {
-  if (CODES == E4M3) return widen_float16((code & 128) << 8 | (code & 127) << 7) * 256.0f;
-  if (CODES == TABLE) code = (u64)(code < 8 ? TABLE_LOW : TABLE_HIGH) >> code % 8 * 8 & 255;
-  if (CODES != UNSIGNED) code ^= 128;
-  // Writing it into the mantissa of 2^23 avoids a slow conversion.
-  return __uint_as_float(0x4b000000u | code) - (float)((1 << 23) + (CODES == UNSIGNED ? ZERO : 128));
+// The Half whose last place is worth 1. An integer written into its mantissa needs no conversion.
+constexpr u32 MAGIC = BF16 ? 0x4300 : 0x6400;
+
+// Moves the bits of `word` up by `distance`, which may be negative.
+DEVICE u32 moved(u32 word, int distance) { return distance < 0 ? word >> -distance : word << distance; }
+
+// A narrow float's bits go to their places in a Half, and a power of two makes up for the wider exponent.
+template <int EXPONENT, int MANTISSA> DEVICE u32 float_values(u32 word, int shift, int doublings) {
+  constexpr int WIDTH = EXPONENT + MANTISSA, FRACTION = BF16 ? 7 : 10, BIAS = BF16 ? 127 : 15;
+  constexpr u32 MASK = ((1 << WIDTH) - 1) << (FRACTION - MANTISSA);
+  u32 signs = moved(word, 15 - WIDTH - shift) & twice(0x8000);
+  u32 tiny = mask_and_set(moved(word, FRACTION - MANTISSA - shift), twice(MASK), signs);
+  return multiply_pairs(tiny, twice((2 * BIAS + 1 - (1 << (EXPONENT - 1)) + doublings) << FRACTION));
 }
 
-// One lane's eight weights, as four pairs of Halves. `heads` are those of the block that has input `first`.
-DEVICE void dequantize(u32 (&pairs)[4], const Brick& brick, const u8* heads, u32 first, int owner,
-                       float factor = 1.0f) {
-  Brick::Codes low = brick.low[owner];
-  u32 high = 0;
-#if BITS == 5 || BITS == 6
-  high = brick.high[owner];
-#endif
-  float weights[8];
-  UNROLL for (int i = 0; i < 8; ++i) {
-    Scale group = scale_of(heads + owner / 4 * HEAD_BYTES, first % BLOCK / GROUP + i * 4 / GROUP);
-    u32 code = low.words[i * LOW_BITS / 32] >> i * LOW_BITS % 32 & ((1 << LOW_BITS) - 1);
-    code |= (high >> i * HIGH_BITS & ((1 << HIGH_BITS) - 1)) << LOW_BITS;
-    weights[i] = value_of(code) * (group.scale * factor);
-    if (SCALES == SIX_BIT_PAIRS || SCALES == FLOAT_AND_ZERO) weights[i] -= group.minimum * factor;
+// The values of one pair of codes, before any scale. Halves hold them exactly.
+DEVICE u32 values_of(Codes codes, int pair) {
+  int shift = pair * LOW_BITS % 16;
+  u32 word = codes.low.words[pair * LOW_BITS / 16];
+  if (CODES == E4M3) return float_values<4, 3>(word, shift, 0);
+  if (CODES == TWICE_E2M1) return float_values<2, 1>(word, shift, 1);
+  word >>= shift;
+  constexpr bool BYTES = BITS == 8 || CODES == TABLE;
+  if (CODES == TABLE) {
+    // Looks each code up in both halves of the table, and lets its top bit choose.
+    u32 picks = __byte_perm(word, 0, 0x0020) & 0x0707, upper = (word >> 3 & twice(1)) * 255;
+    u32 low = __byte_perm((u32)TABLE_LOW, (u64)TABLE_LOW >> 32, picks);
+    u32 high = __byte_perm((u32)TABLE_HIGH, (u64)TABLE_HIGH >> 32, picks);
+    word = (low & ~upper) | (high & upper);
   }
-  UNROLL for (int i = 0; i < 4; ++i) pairs[i] = narrow_pair(weights[2 * i], weights[2 * i + 1]);
+  if (BYTES && BF16) {
+    // A byte is one bit too long for the mantissa. Its top bit chooses what is subtracted.
+    u32 low = mask_and_set(word, twice(127), twice(MAGIC));
+    if (CODES == UNSIGNED) word = ~word;
+    u32 values = add_pairs(low, mask_and_set(word, twice(128), twice(0x8000 | MAGIC)));
+    return CODES == UNSIGNED ? add_pairs(values, twice(MAGIC)) : values;
+  }
+  if (BYTES && CODES != UNSIGNED) word ^= twice(128);
+  u32 biased = mask_and_set(word, twice(BYTES ? 255 : 15), twice(MAGIC));
+  if (HIGH_BITS)
+    biased = mask_and_set(moved(codes.high, 4 - pair * HIGH_BITS), twice((1 << BITS) - 16), biased);
+  return add_pairs(biased, twice(0x8000 | MAGIC | (CODES == UNSIGNED ? ZERO : 128)));
 }
-#else
-DEVICE int band_vectors(int inputs) { return inputs / 8; }
+
+// One lane's eight weights, each rounded once, as four pairs. `groups` are the scales from the brick's start.
+DEVICE void dequantize(u32 (&pairs)[4], Codes codes, const Scale* groups) {
+  UNROLL for (int i = 0; i < 4; ++i) {
+    Scale group = groups[8 * i / GROUP];
+    u32 values = values_of(codes, i);
+    if (SCALES == (BF16 ? POWER_OF_TWO : ONE_HALF)) {
+      pairs[i] = multiply_pairs(values, narrow_pair(group.scale, group.scale));
+    } else if (SCALES == ONE_HALF && CODES == UNSIGNED) {
+      // A float16 is the sum of two bfloat16s, and a short code times the smaller is exact.
+      float large = __uint_as_float(__float_as_uint(group.scale) & 0xffff0000), small = group.scale - large;
+      u32 rest = multiply_pairs(values, narrow_pair(small, small));
+      pairs[i] = fma_pairs(values, narrow_pair(large, large), rest);
+    } else {
+      auto weight = [&](u32 bits) {
+        float value = widen(Half{(unsigned short)bits});
+        return HAS_MINIMUM ? fmaf(value, group.scale, -group.minimum) : value * group.scale;
+      };
+      pairs[i] = narrow_pair(weight(values), weight(values >> 16));
+    }
+  }
+}
 #endif

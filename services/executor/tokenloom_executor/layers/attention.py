@@ -13,7 +13,7 @@ from tokenloom_executor.layers.norm import RmsNorm
 from tokenloom_executor.layers.rotary import Rotary
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
-from tokenloom_kernels.interface import Activation, Heads
+from tokenloom_kernels.interface import Activation, Heads, Normed
 
 
 class PagedAttention(Layer):
@@ -77,7 +77,7 @@ class Attention(PagedAttention):
     def load(self, loader: WeightLoader) -> None:
         self._sinks = loader.vector(self.specs[0]).to(self.kernels.device) if self.specs else None
 
-    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+    def __call__(self, x: Tensor | Normed, step: StepContext) -> Tensor:
         (batch, cache, rotary_table), heads = step.caches[self], self.heads
         qkv, norms = self._qkv(x, step), [norm.weights for norm in self._norms]
         self.kernels.rotate_and_store(qkv, rotary_table, cache, batch, heads, norms)
@@ -119,7 +119,7 @@ class SharedKvAttention(Layer):
         specs = (TensorSpec(f"{self.name}.{name}", shape) for name, shape in self._unused.items())
         return [spec for spec in specs if checkpoint.has(spec.name)]
 
-    def __call__(self, x: Tensor, step: StepContext) -> Tensor:
+    def __call__(self, x: Tensor | Normed, step: StepContext) -> Tensor:
         (batch, cache, rotary_table), heads = step.caches[self._source], self._source.heads
         queries = self._queries(x, step)
         self.kernels.rotate_and_store(

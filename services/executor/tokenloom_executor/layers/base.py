@@ -14,7 +14,7 @@ from torch import Tensor
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_executor.weights.sharding import Shard
-from tokenloom_kernels.interface import Batch, Kernels
+from tokenloom_kernels.interface import Batch, Kernels, ProductUse
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,10 @@ class Layer:
 
     def load(self, loader: WeightLoader) -> None:
         pass
+
+    def products(self) -> list[ProductUse]:
+        """Its own matrix products, once it is loaded."""
+        return []
 
 
 class LayerCache(NamedTuple):

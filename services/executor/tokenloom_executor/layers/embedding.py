@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenloom_executor.layers.base import Layer, Scope
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
-from tokenloom_kernels.interface import WeightFormat
+from tokenloom_kernels.interface import ProductUse, WeightFormat
 
 
 class TokenEmbedding(Layer):
@@ -47,6 +47,9 @@ class TokenEmbedding(Layer):
         # Popping frees each table as soon as it is packed.
         packed = [loader.pack(tables.pop(0)) for _ in range(len(tables))]
         self._embedding, self._head = packed[0], packed[-1]
+
+    def products(self) -> list[ProductUse]:
+        return [ProductUse(self._head, logits=True)]
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """[rows, hidden_size]: what transformers takes as `inputs_embeds`."""

@@ -18,7 +18,7 @@ from tokenloom_executor.layers.rotary import Rotary
 from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_executor.weights.quantization import to_floats
-from tokenloom_kernels.interface import Heads, Weight
+from tokenloom_kernels.interface import Heads, ProductUse, Weight
 
 # The norms inside the layer have this, whatever the config says of the others.
 _EPSILON = 1e-6
@@ -110,6 +110,9 @@ class _Expansion(Linear):
         if len(parts) == 1:
             parts = [parts[0][:, : self._shape.plain_size].mT, parts[0][:, self._shape.plain_size :]]
         self._keys, self._values = map(self.kernels.pack_heads, parts)
+
+    def products(self) -> list[ProductUse]:
+        return []
 
     def absorb(self, queries: Tensor, step: StepContext) -> Tensor:
         """What to multiply a latent by, for the product of `queries` with the keys that it stands for."""

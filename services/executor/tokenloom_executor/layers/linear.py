@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.weights.checkpoint import TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_kernels.interface import Activation, Adapters, Normed, ProductUse
 
 
 class Site(NamedTuple):
@@ -28,6 +29,7 @@ class Linear(Layer):
     `matrices` has each one's name and the widths that its outputs consist of, as in {"qkv": [64, 16, 16]}.
     A rank holds a share of each width. With `row_parallel`, it holds a share of the inputs instead.
     It holds the whole of each matrix that `replicated` names, and never less than `head_size` of a width.
+    An `activation` is applied to the result, as `Kernels.activate` does.
     """
 
     def __init__(
@@ -40,12 +42,14 @@ class Linear(Layer):
         row_parallel: bool = False,
         replicated: Collection[str] = (),
         head_size: int = 1,
+        activation: Activation | None = None,
+        gated: bool = False,
     ) -> None:
         first = next((layer.next_site for layer in reversed(scope.layers) if isinstance(layer, Linear)), 0)
         super().__init__(scope)
         self.sites: dict[str, Site] = {}
         self.next_site: int = first + len(matrices)
-        self._row_parallel = row_parallel
+        self._row_parallel, self._activation, self._gated = row_parallel, activation, gated
         self._weights: list[TensorSpec] = []
         self._biases: list[TensorSpec] = []
         for number, (part, widths) in enumerate(matrices.items(), first):
@@ -63,16 +67,26 @@ class Linear(Layer):
         bias = torch.cat([loader.vector(spec) for spec in self._biases]) if self._biases else None
         self._weight = loader.pack_joined(matrices, bias)
 
-    def __call__(self, x: Tensor, step: StepContext | None = None) -> Tensor:
+    def products(self) -> list[ProductUse]:
+        fused = not self._row_parallel
+        return [ProductUse(self._weight, fused=fused, activation=self._activation, gated=self._gated)]
+
+    def __call__(self, x: Tensor | Normed, step: StepContext | None = None) -> Tensor:
         """With no `step`, it has no adapters."""
-        y, column = self.kernels.linear(x, self._weight), 0
-        if step and (adapters := step.batch.adapters) is not None:
-            for site in self.sites.values():
-                self.kernels.add_adapters(y[:, column : column + site.outputs], x, adapters, site.number)
-                column += site.outputs
+        if step and step.batch.adapters:
+            y = self._adapted(self.kernels.norm(*x) if isinstance(x, Normed) else x, step.batch.adapters)
+        else:
+            y = self.kernels.fused_linear(x, self._weight, self._activation, self._gated)
         if self._row_parallel:
             self.shard.all_reduce(y)
         return y
+
+    def _adapted(self, x: Tensor, adapters: Adapters) -> Tensor:
+        y, column = self.kernels.linear(x, self._weight), 0
+        for site in self.sites.values():
+            self.kernels.add_adapters(y[:, column : column + site.outputs], x, adapters, site.number)
+            column += site.outputs
+        return self.kernels.activate(y, self._activation, self._gated) if self._activation else y
 
 
 def by_name(names: Sequence[str], widths: Sequence[int]) -> dict[str, Sequence[int]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloom_executor.layers.base import Layer, Scope, StepContext
 from tokenloom_executor.layers.linear import Linear, by_name
-from tokenloom_kernels.interface import Activation
+from tokenloom_kernels.interface import Activation, Normed
 
 ActivationName = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "gelu_fast"]
 
@@ -36,10 +36,9 @@ class Mlp(Layer):
     ) -> None:
         super().__init__(scope)
         scope.shard.divide(inner_size, "MLP columns")
-        self._activation = activation_named(activation)
-        self._gated = gated
-        self._up = Linear(scope, by_name(up, [inner_size] * (1 + gated)), hidden_size, bias, transposed)
+        matrices, function = by_name(up, [inner_size] * (1 + gated)), activation_named(activation)
+        self._up = Linear(scope, matrices, hidden_size, bias, transposed, activation=function, gated=gated)
         self._down = Linear(scope, {down: [hidden_size]}, inner_size, bias, transposed, row_parallel=True)
 
-    def __call__(self, x: Tensor, step: StepContext | None = None) -> Tensor:
-        return self._down(self.kernels.activate(self._up(x, step), self._activation, self._gated), step)
+    def __call__(self, x: Tensor | Normed, step: StepContext | None = None) -> Tensor:
+        return self._down(self._up(x, step), step)

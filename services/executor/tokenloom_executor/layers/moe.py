@@ -13,7 +13,7 @@ from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
 from tokenloom_executor.weights.quantization import join
 from tokenloom_kernels.experts import Groups, Router, RoutingRule
-from tokenloom_kernels.interface import Weight
+from tokenloom_kernels.interface import ProductUse, Weight
 
 
 class Shared(NamedTuple):
@@ -102,6 +102,10 @@ class Moe(Layer):
         correction, scales = vectors.get("correction", 0 * ones), vectors.get("scales", ones) * self._scale
         self.router = Router(self._rule, correction.to(device), scales.to(device), self._held)
         self._up, self._down = found.up.load(loader, self._held), found.down.load(loader, self._held)
+
+    def products(self) -> list[ProductUse]:
+        stacks = (ProductUse(stack, matrices=len(self._held)) for stack in (self._up, self._down))
+        return [ProductUse(self._router_weight, logits=True), *stacks]
 
     def __call__(self, x: Tensor, step: StepContext, router_input: Tensor | None = None) -> Tensor:
         kernels, experts = self.kernels, self._rule.experts

@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenloom_executor.layers.base import Layer, Scope
 from tokenloom_executor.weights.checkpoint import TensorSpec
 from tokenloom_executor.weights.loader import WeightLoader
-from tokenloom_kernels.interface import Norm
+from tokenloom_kernels.interface import Norm, Normed
 
 
 class RmsNorm(Layer):
@@ -29,6 +29,10 @@ class RmsNorm(Layer):
     def __call__(self, residual: Tensor, update: Tensor | None = None) -> Tensor:
         """Adds `update` to `residual` in place, and returns the sum normalized."""
         return self.kernels.norm(residual, self.weights, update)
+
+    def fused(self, residual: Tensor, update: Tensor | None = None) -> Normed:
+        """The same, but left to the one product that takes the result, which may save a kernel."""
+        return Normed(residual, self.weights, update)
 
 
 class CenteredNorm(RmsNorm):

@@ -87,6 +87,6 @@ class Gemma3(Model):
     def forward(self, residual: Tensor, step: StepContext) -> Tensor:
         update = None
         for before_attention, attention, after_attention, before_mlp, mlp, after_mlp in self.blocks:
-            update = after_attention(attention(before_attention(residual, update), step))
-            update = after_mlp(mlp(before_mlp(residual, update), step))
+            update = after_attention(attention(before_attention.fused(residual, update), step))
+            update = after_mlp(mlp(before_mlp.fused(residual, update), step))
         return self.norm(residual, update)

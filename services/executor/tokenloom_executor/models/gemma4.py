@@ -71,8 +71,8 @@ class _Block(Layer):
         self._scale = float(loader.vector(self.specs[0]))
 
     def __call__(self, residual: Tensor, inputs: Tensor | None, step: StepContext) -> None:
-        update = self._after_attention(self._attention(self._before_attention(residual), step))
-        update = self._mlp(self._before_mlp(residual, update), step)
+        update = self._after_attention(self._attention(self._before_attention.fused(residual), step))
+        update = self._mlp(self._before_mlp.fused(residual, update), step)
         if self._experts:
             update = self._after_mlp(self._experts.after_mlp(update), self._experts(residual, step))
         else:

@@ -34,6 +34,7 @@ from tokenloom_executor.weights.config import choose, reading
 from tokenloom_executor.weights.gguf_config import gguf_config
 from tokenloom_executor.weights.gguf_tensors import GgufCheckpoint
 from tokenloom_executor.weights.loader import WeightLoader
+from tokenloom_executor.weights.quantization import QUANTIZED_AS
 from tokenloom_executor.weights.quantization_config import packings_of
 from tokenloom_executor.weights.random_weights import RandomCheckpoint
 from tokenloom_executor.weights.safetensors_files import SafetensorsCheckpoint
@@ -110,8 +111,7 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
     if skipped := checkpoint.skipped:
         parts = sorted({re.sub(r"^((layers|blk)\.\d+|[^.]*).*", r"\1", name) for name in skipped})
         structlog.get_logger().info("skipping unused tensors", count=len(skipped), parts=parts)
-    format = None if settings.quantize == "none" else WeightFormat(settings.quantize)
-    loader = WeightLoader(checkpoint, kernels, scope.shard, format)
+    loader = WeightLoader(checkpoint, kernels, scope.shard, QUANTIZED_AS.get(settings.quantize))
     require_room(settings.model, specs, loader)
     try:
         _load_layers(scope, loader, set(tower_layers))

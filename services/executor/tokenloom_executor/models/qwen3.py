@@ -41,6 +41,6 @@ class Qwen3(Model):
     def forward(self, residual: Tensor, step: StepContext) -> Tensor:
         update = None
         for attention_norm, attention, mlp_norm, mlp in self.blocks:
-            update = attention(attention_norm(residual, update), step)
-            update = mlp(mlp_norm(residual, update), step)
+            update = attention(attention_norm.fused(residual, update), step)
+            update = mlp(mlp_norm.fused(residual, update), step)
         return self.norm(residual, update)
