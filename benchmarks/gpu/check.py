@@ -58,6 +58,7 @@ JOBS = [
     _kernel_tests("graphs"),
     _serve("1B", "1b"),
     _serve("8B", "8b"),
+    _serve("8B FP8", "8b", "fp8"),
     _kernel_tests("attention"),
     _kernel_tests("products"),
     _kernel_tests("sampler"),

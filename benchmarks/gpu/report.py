@@ -54,6 +54,7 @@ TARGETS = [
         16_500,
         {"transformers": "8b transformers", "vLLM": "8b vllm"},
     ),
+    Target("8B in FP8, 256 streams", "8b fp8", "output tokens/s", 22_000),
     Target("8B, GPU busy", "8b busy", "%", 95),
     Target("Cost of `--reproducible`", "cost", "% more time", 25, {"its tokens/s": "8b reproducible"}, True),
 ]

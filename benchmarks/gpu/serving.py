@@ -14,7 +14,7 @@ from tokenloom_cli.bench.load import run_load
 from tokenloom_cli.bench.prompts import random_prompts
 
 CONTEXT_LENGTH = 1024
-VARIANTS = {"reproducible": ["--reproducible"]}
+VARIANTS = {"reproducible": ["--reproducible"], "fp8": ["--quantize", "fp8", "--fast-products"]}
 
 
 class Workload:

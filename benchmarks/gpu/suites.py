@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import os
 
 import torch
 
@@ -37,6 +38,9 @@ def tests(rig, *arguments):
     counts = collections.Counter()
 
     class Tally:
+        def pytest_configure(self, config):
+            config.addinivalue_line("markers", "timeout: the job's own limit stands in for it")
+
         def pytest_runtest_logreport(self, report):
             if report.when == "call" or not report.passed:
                 counts[report.outcome] += 1
@@ -45,6 +49,8 @@ def tests(rig, *arguments):
     options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     if rig.rehearsal:
         options += ["--setup-plan", "--assert=plain"]
+    # Whatever plugins the machine has may be broken, and none is needed.
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     # pytest ends with several collections, which needn't walk all of torch.
     gc.freeze()
     code = pytest.main([*options, *map(str, arguments)], [Tally()])

@@ -44,6 +44,7 @@ def test_a_decoder_launches_nothing_that_was_not_checked(tmp_path, common, check
 
 
 def test_encoders_and_vision_towers_are_checked_at_their_own_head_sizes(tmp_path, checked):
-    folders = {16: write_encoder(tmp_path / "e", "bert"), 24: write_vision_model(tmp_path / "v", "idefics3")}
-    for size, folder in folders.items():
+    write_encoder(tmp_path / "encoder", "bert")
+    write_vision_model(tmp_path / "vision", "idefics3")
+    for size, folder in [(16, tmp_path / "encoder"), (24, tmp_path / "vision")]:
         assert program_for(size) in checked(DirectModel(folder, host_kernels()))
