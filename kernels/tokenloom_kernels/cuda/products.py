@@ -93,8 +93,11 @@ def tiles(format: WeightFormat) -> list[ProductTile]:
         return ProductTile(Program("linear", 128, shared_bytes, tuple(macros.items())), rows, columns, depth)
 
     if format in SCHEMES:
+        # The largest tile has no registers to spare for a second brick's bytes, or its packed scales.
+        scheme = SCHEMES[format]
+        depth, stages = (32, 5) if scheme.bits == 8 or scheme.size > scheme.group else (64, 3)
         # Warps side by side, so that no weight is unpacked twice in a block.
-        shapes = [(128, 128, 1, 64, 3), (64, 128, 1, 64, 4), (64, 64, 1, 64, 4), (32, 128, 1, 64, 4)]
+        shapes = [(128, 128, 1, depth, stages), (64, 128, 1, 64, 4), (64, 64, 1, 64, 4), (32, 128, 1, 64, 4)]
         shapes += [(32, 32, 1, 128, 4), (16, 128, 1, 128, 4), (16, 32, 1, 256, 4)]
     else:
         shapes = [(128, 128, 2, 32, 4), (64, 128, 2, 64, 3), (64, 64, 2, 64, 4), (32, 128, 1, 64, 4)]
