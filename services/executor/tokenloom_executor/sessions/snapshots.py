@@ -157,7 +157,7 @@ class Snapshots:
         """The newest that is known of the name. Frees a snapshot that was dropped or replaced elsewhere."""
         newest = await self._store.find_name(*key) if self._store else None
         own = self.held.get(key)
-        for header in filter(None, [self._untold.get(key), own and own.header]):
+        for header in filter(None, [self._untold.get(key), own.header if own else None]):
             if newest is None or not newest.supersedes(header):
                 newest = header
         if own and newest is not own.header:

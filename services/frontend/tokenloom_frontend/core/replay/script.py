@@ -159,7 +159,7 @@ class ReplayScript:
 
     def _keep_parts(self, whole: LoggedValue, kind: session_pb2.ResourceKind, handles: Sequence[int]) -> None:
         kept = {part: handles[part.index] for part in self._parts[whole]}
-        self._handles |= kept
+        self._handles.update(kept.items())
         self._free(kind, sorted({*handles} - {*kept.values()}))
 
     def _release(self, inputs: Iterable[LoggedValue], taken: set[LoggedValue]) -> None:
