@@ -32,7 +32,10 @@ def asking(prompt, tokens=20, **fields):
     return pb.GenerateRequest(prompt=prompt, stopping=stopping, sampling=sampling, logprobs=5, **fields)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=[pytest.mark.large] * (each == "qwen3_vl")) for each in FAMILIES],
+)
 def served(request, vision_folder):
     folder = vision_folder(request.param)
     with forked_stack(folder, "--kv-pages", 256, "--threads", 1) as service:

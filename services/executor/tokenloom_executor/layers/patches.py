@@ -64,7 +64,8 @@ class GridEmbedding(Layer):
         upper, lower = (
             self._table[y, left] * (1 - across) + self._table[y, right] * across for y in (top, bottom)
         )
-        return upper * (1 - down) + lower * down
+        blended: Tensor = upper * (1 - down) + lower * down
+        return blended
 
 
 class BareMatrix(Layer):

@@ -19,7 +19,6 @@ class Idefics3TextConfig(DecoderConfig):
 
 class Idefics3(Llama):
     config_class = Idefics3TextConfig
-    gguf = None
     multimodal = True
     tower_class = Idefics3Tower
     unused_tensors = Idefics3Tower.own_tensors

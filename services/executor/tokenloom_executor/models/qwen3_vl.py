@@ -15,7 +15,6 @@ class Qwen3VlTextConfig(Qwen3Config):
 
 class Qwen3Vl(Qwen3):
     config_class = Qwen3VlTextConfig
-    gguf = None
     multimodal = True
     tower_class = Qwen3VlTower
     unused_tensors = Qwen3VlTower.own_tensors

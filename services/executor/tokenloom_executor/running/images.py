@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,7 +66,7 @@ class ImageRunner:
         if not (slot and adapters):
             return None
         slots = torch.full((rows,), slot, dtype=torch.int32, device=self._device)
-        required = {each.name: slots for each in fields(Batch) if each.type is Tensor}
+        required: dict[str, Any] = {each.name: slots for each in fields(Batch) if each.type is Tensor}
         return StepContext(Batch(**required, adapters=Adapters(slots, *adapters)), {})
 
     def _on_three_axes(
