@@ -9,7 +9,7 @@ from ..blocks import SCHEMES
 from ..interface import Activation, Normed, WeightFormat
 from .bricks import band_bytes, macros_of
 from .launcher import Argument, Launcher
-from .products import Product
+from .products import Matmul
 from .program import Program
 
 MAX_ROWS = 8
@@ -68,7 +68,7 @@ def most_rows(format: WeightFormat, inputs: int) -> int:
     return min(MAX_ROWS, _X_VECTORS[-1] // _pitch(format, inputs))
 
 
-def multiply(launch: Launcher, product: Product, fusion: Fusion | None = None) -> Tensor:
+def multiply(launch: Launcher, product: Matmul, fusion: Fusion | None = None) -> Tensor:
     fusion, format, inputs = fusion or Fusion(), product.weight.format, product.weight.inputs
     tile_rows = min(product.rows, most_rows(format, inputs)) or 1
     program = programs(format)[tile_rows * _pitch(format, inputs) > _X_VECTORS[0]]

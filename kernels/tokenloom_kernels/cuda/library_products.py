@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..interface import Weight, WeightFormat
 from .bricks import BandedWeight, arrays_of, macros_of
 from .launcher import Launcher
-from .products import Product
+from .products import Matmul
 from .program import Program
 
 ROUND_ROWS = Program("round_rows", threads=256)
@@ -25,7 +25,7 @@ def widening(format: WeightFormat) -> Program:
     return Program("widen_weights", macros=(*macros_of(format).items(), ("RUN", _RUN)))
 
 
-def by_cublas(launch: Launcher, product: Product) -> Tensor:
+def by_cublas(launch: Launcher, product: Matmul) -> Tensor:
     """A float32 result can have no bias."""
     x, weight = product.x, product.weight
     if product.dtype == torch.float32:
@@ -33,7 +33,7 @@ def by_cublas(launch: Launcher, product: Product) -> Tensor:
     return _delivered(product, functional.linear(x, weight.data, weight.bias))
 
 
-def widened(launch: Launcher, product: Product) -> Tensor:
+def widened(launch: Launcher, product: Matmul) -> Tensor:
     """Unpacks a quantized matrix into scratch memory, once for all rows."""
     weight = product.weight
     shape = weight.outputs, weight.inputs
@@ -43,7 +43,7 @@ def widened(launch: Launcher, product: Product) -> Tensor:
     return by_cublas(launch, replace(product, weight=plain))
 
 
-def in_fp8(launch: Launcher, product: Product) -> Tensor:
+def in_fp8(launch: Launcher, product: Matmul) -> Tensor:
     """Rounds x to FP8 too. Both have each 32 inputs in the same shuffled order, which no sum minds."""
     weight, (rows, inputs) = product.weight, product.x.shape
     assert isinstance(weight, BandedWeight) and weight.output_scales is not None
@@ -62,5 +62,5 @@ def rounded_rows(x: Tensor) -> Tensor:
     return (x.float() * scales.reciprocal()).to(torch.float8_e4m3fn).float() * scales
 
 
-def _delivered(product: Product, result: Tensor) -> Tensor:
+def _delivered(product: Matmul, result: Tensor) -> Tensor:
     return result if product.out is None else product.out.copy_(result)

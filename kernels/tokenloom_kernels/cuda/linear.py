@@ -13,7 +13,7 @@ from . import bricks, few_rows, products
 from .launcher import Launcher
 from .library_products import FP8_CAPABILITY
 from .product_methods import Method, ProductShape, methods_for
-from .products import Product
+from .products import Matmul
 from .tuner import Tuner
 
 # Every block of a fused product computes the whole norm, so by default more rows get a kernel for it.
@@ -60,18 +60,18 @@ class CudaProducts(Kernels, ABC):
         return out
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(Product(x, weight, self.dtype))
+        return self._multiply(Matmul(x, weight, self.dtype))
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(Product(x, weight, torch.float32))
+        return self._multiply(Matmul(x, weight, torch.float32))
 
     def grouped_linear(self, x: Tensor, stack: Weight, groups: Groups) -> Tensor:
-        return self._multiply(Product(x, stack, self.dtype, groups))
+        return self._multiply(Matmul(x, stack, self.dtype, groups))
 
     def fused_linear(
         self, x: Tensor | Normed, weight: Weight, activation: Activation | None = None, gated: bool = False
     ) -> Tensor:
-        product = Product(x.residual if isinstance(x, Normed) else x, weight, self.dtype)
+        product = Matmul(x.residual if isinstance(x, Normed) else x, weight, self.dtype)
         if activation or isinstance(x, Normed):
             _require_inputs(product)
             key, names = self.fusions(product, gated)
@@ -82,10 +82,10 @@ class CudaProducts(Kernels, ABC):
     def methods(self, shape: ProductShape) -> dict[str, Method]:
         return methods_for(shape, self._launch.gpu.processors, self.reproducible)
 
-    def run_method(self, name: str, product: Product) -> Tensor:
+    def run_method(self, name: str, product: Matmul) -> Tensor:
         return self.methods(ProductShape.of(product))[name].run(self._launch, product)
 
-    def fusions(self, product: Product, gated: bool) -> tuple[str, list[str]]:
+    def fusions(self, product: Matmul, gated: bool) -> tuple[str, list[str]]:
         """The tuner's key, and the names of its choices, with the default first."""
         shape = ProductShape.of(product)
         key = f"{'gated' if gated else 'fused'} linear {shape}"
@@ -98,7 +98,7 @@ class CudaProducts(Kernels, ABC):
     ) -> Tensor:
         """But for a weight's further parts, and then an activation that needs them."""
         normed, rows = (x, x.residual) if isinstance(x, Normed) else (None, x)
-        fusion, product = few_rows.Fusion(normed, self._arrivals), Product(rows, weight, self.dtype)
+        fusion, product = few_rows.Fusion(normed, self._arrivals), Matmul(rows, weight, self.dtype)
         if weight.rest is None:
             return few_rows.multiply(
                 self._launch, product, replace(fusion, activation=activation, gated=gated)
@@ -112,7 +112,7 @@ class CudaProducts(Kernels, ABC):
             self._multiply(replace(part, x=rows))
         return self.activate(out, activation, gated) if activation else out
 
-    def _multiply(self, product: Product) -> Tensor:
+    def _multiply(self, product: Matmul) -> Tensor:
         _require_inputs(product)
         if product.weight.rest:
             out, parts = self._parts(product)
@@ -123,7 +123,7 @@ class CudaProducts(Kernels, ABC):
         methods = self.methods(shape)
         return methods[self.tuner.chosen(f"linear {shape}") or next(iter(methods))].run(self._launch, product)
 
-    def _parts(self, product: Product) -> tuple[Tensor, list[Product]]:
+    def _parts(self, product: Matmul) -> tuple[Tensor, list[Matmul]]:
         """The whole result, and a product for each part's columns of it."""
         parts = [replace(product, weight=replace(part, rest=None)) for part in product.weight.parts]
         widths = [part.outputs for part in parts]
@@ -141,7 +141,7 @@ class CudaProducts(Kernels, ABC):
         return tensor.to(self.device, self.dtype, copy=True).contiguous()
 
 
-def _require_inputs(product: Product) -> None:
+def _require_inputs(product: Matmul) -> None:
     if product.x.shape[1] != product.weight.inputs:
         raise ValueError(
             f"linear: x has {product.x.shape[1]} columns, and the weight {product.weight.inputs} inputs"

@@ -13,7 +13,7 @@ from ..interface import WeightFormat
 from . import few_rows, library_products
 from .bricks import BandedWeight
 from .launcher import Launcher
-from .products import Product, ProductTile, tiles
+from .products import Matmul, ProductTile, tiles
 
 # Beyond this many rows, or this many for each expert, the best method no longer changes.
 _MOST_ROWS, _MOST_GROUP_ROWS = 2048, 128
@@ -24,7 +24,7 @@ _PART_COUNTS = (16, 8, 4, 2)
 
 
 class Method(NamedTuple):
-    run: Callable[[Launcher, Product], Tensor]
+    run: Callable[[Launcher, Matmul], Tensor]
     # Whether it sums in the one order that --reproducible allows.
     same_bits: bool = False
 
@@ -45,7 +45,7 @@ class ProductShape:
     fp8: bool
 
     @classmethod
-    def of(cls, product: Product) -> "ProductShape":
+    def of(cls, product: Matmul) -> "ProductShape":
         weight, groups = product.weight, product.groups
         matrices = groups.count if groups else 0
         rows = 1 << max(0, min(product.rows, most_rows_for(matrices)) - 1).bit_length()

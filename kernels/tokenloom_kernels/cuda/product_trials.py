@@ -17,7 +17,7 @@ from .bricks import BandedWeight, is_fp8
 from .library_products import rounded_rows
 from .linear import CudaProducts
 from .product_methods import ProductShape, most_rows_for
-from .products import Product
+from .products import Matmul
 from .tuner import Variant
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Trial:
         """The tuner's key and variants."""
         kernels, x = self._kernels, self._random(rows)
         groups, matrices = self._route(rows) if self._shape.matrices else (None, None)
-        product = Product(x, self._weight, torch.float32 if self._shape.float_result else x.dtype, groups)
+        product = Matmul(x, self._weight, torch.float32 if self._shape.float_result else x.dtype, groups)
         shape = ProductShape.of(product)
 
         def check(name: str, got: Tensor) -> None:
@@ -75,7 +75,7 @@ class Trial:
         kernels, residual = self._kernels, self._random(rows)
         norm = Norm(torch.ones(self._shape.inputs, device=kernels.device), None, 1e-6, False)
         arguments = Normed(residual, norm, torch.zeros_like(residual)), self._weight, activation, gated
-        product = Product(residual, self._weight, kernels.dtype)
+        product = Matmul(residual, self._weight, kernels.dtype)
         key, names = kernels.fusions(product, gated)
         runs = {
             "fused": partial(kernels.in_one_kernel, *arguments),
@@ -158,7 +158,7 @@ def _shapes(kernels: Kernels, uses: Iterable[ProductUse]) -> Iterator[tuple[Prod
     for use in uses:
         for part in use.weight.parts:
             shape = ProductShape.of(
-                Product(part.data[:1], part, torch.float32 if use.logits else kernels.dtype)
+                Matmul(part.data[:1], part, torch.float32 if use.logits else kernels.dtype)
             )
             shape = replace(shape, outputs=part.outputs // (use.matrices or 1), matrices=use.matrices)
             fusion = (None, False) if use.weight.rest else (use.activation, use.gated)

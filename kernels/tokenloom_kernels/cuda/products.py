@@ -17,7 +17,7 @@ SUM_PARTS = Program("linear_sum", threads=256)
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """`x` times one part of a weight."""
 
     x: Tensor
@@ -60,7 +60,7 @@ class ProductTile:
     columns: int
     depth: int
 
-    def multiply(self, launch: Launcher, product: Product, parts: int = 1) -> Tensor:
+    def multiply(self, launch: Launcher, product: Matmul, parts: int = 1) -> Tensor:
         """With several `parts`, each takes a share of the inputs, and a second kernel adds them up."""
         out, bias = product.target(launch), product.weight.bias
         rows, outputs = out.shape

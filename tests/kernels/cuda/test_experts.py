@@ -9,7 +9,7 @@ from tokenloom_kernels.blocks import SCHEMES
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels, few_rows
 from tokenloom_kernels.cuda.launcher import Launcher
-from tokenloom_kernels.cuda.products import Product, tiles
+from tokenloom_kernels.cuda.products import Matmul, tiles
 from tokenloom_kernels.experts import MAX_CHOICES, MAX_EXPERTS, Groups, RoutingRule
 from tokenloom_kernels.interface import WeightFormat
 from tokenloom_kernels.self_check_experts import compare_products, compare_routing
@@ -29,9 +29,7 @@ def test_groups_that_end_inside_a_tile_match_the_reference_in_every_method(gpu, 
     (ours, theirs), x = random_weights(check, 40 * 16, 40, None), check.random(50 if gathered else rows, 40)
     expected = check.reference.grouped_linear(x.float(), theirs, groups)
     for multiply in (few_rows.multiply, *(tile.multiply for tile in tiles(ours.format))):
-        check.expect(
-            "grouped_linear", multiply(launch, Product(x, ours, x.dtype, groups))[:-3], expected[:-3]
-        )
+        check.expect("grouped_linear", multiply(launch, Matmul(x, ours, x.dtype, groups))[:-3], expected[:-3])
 
 
 @each_of(SCHEMES, [WeightFormat.Q4_K, WeightFormat.MXFP4, WeightFormat.FP8_128])

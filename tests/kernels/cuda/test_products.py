@@ -11,7 +11,7 @@ from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels, few_rows, library_products
 from tokenloom_kernels.cuda.launcher import Launcher
 from tokenloom_kernels.cuda.product_methods import ProductShape, methods_for
-from tokenloom_kernels.cuda.products import Product, tiles
+from tokenloom_kernels.cuda.products import Matmul, tiles
 from tokenloom_kernels.interface import WeightFormat
 from tokenloom_kernels.self_check_products import random_weights
 from tokenloom_kernels.synthetic import random_blocks
@@ -44,7 +44,7 @@ def assert_unpacked_exactly(gpu, dtype, format):
     weight, expected = kernels.pack_blocks(blocks, format), dequantize(blocks, format).to(gpu.device, dtype)
     identity = torch.eye(inputs, dtype=dtype, device=gpu.device)
     assert torch.equal(
-        library_products.widened(Launcher(gpu, dtype), Product(identity, weight, dtype)).T, expected
+        library_products.widened(Launcher(gpu, dtype), Matmul(identity, weight, dtype)).T, expected
     )
 
 
@@ -69,7 +69,7 @@ def test_few_rows_match_the_reference_in_float16(gpu, format):
     kernels = CudaKernels(torch.float16, False, gpu)
     check = Comparison(kernels)
     (ours, theirs), x = random_weights(check, 21, 512, format), check.random(3, 512)
-    got = kernels.run_method("few", Product(x, ours, torch.float16))
+    got = kernels.run_method("few", Matmul(x, ours, torch.float16))
     check.expect("linear", got, check.reference.linear(x.float(), theirs))
 
 
@@ -83,7 +83,7 @@ def test_every_tile_matches_the_reference_at_ragged_edges_and_has_the_same_bits(
     check.expect("logits", whole, expected)
     for tile in tiles(ours.format):
         rows = slice(-tile.rows - 3, None)
-        product = Product(x[rows], ours, torch.float32)
+        product = Matmul(x[rows], ours, torch.float32)
         assert torch.equal(tile.multiply(launch, product), whole[rows]), tile
         check.expect(str(tile), tile.multiply(launch, replace(product, x=x[:3]), parts=2), expected[:3])
 
@@ -101,7 +101,7 @@ def test_as_many_rows_as_shared_memory_holds(check):
         ours, theirs = random_weights(check, 24, inputs, format)
         x = check.random(rows, inputs)
         assert rows <= few_rows.most_rows(format, inputs)
-        got = few_rows.multiply(launch, Product(x, ours, torch.bfloat16))
+        got = few_rows.multiply(launch, Matmul(x, ours, torch.bfloat16))
         check.expect("linear", got, check.reference.linear(x.float(), theirs))
 
 
