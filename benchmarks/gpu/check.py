@@ -29,7 +29,7 @@ _TESTS = {
     if "mark.gpu" in (text := file.read_text(encoding="utf-8")) or file.parent == _CUDA_TESTS
 }
 _BEYOND_KERNELS = re.compile(
-    r"tokenloom_(?!kernels)|tests\.support\.(?!host_cuda |formats)|hypothesis|benchmarks"
+    r"tokenloom_(?!kernels)|tests\.support\.(?!host_cuda |cases|formats)|hypothesis|benchmarks"
 )
 _BARE = [
     file for file, text in _TESTS.items() if file.parent == _CUDA_TESTS and not _BEYOND_KERNELS.search(text)

@@ -1,15 +1,21 @@
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tests.support.host_cuda import HostGpu
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.gpu import NvidiaGpu
 
 
-@pytest.fixture(params=["forwards", "backwards", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[*mostly_large(["forwards", "backwards"], "backwards"), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
 def gpu(request):
-    """The host's stand-in, with its threads in each order, and then the real thing."""
+    """The host's stand-in, with its threads in each order, and then the real thing.
+
+    Tests that make their own stand-in run it forwards.
+    """
     if request.param == "gpu":
         yield NvidiaGpu()
         return

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.attention import HEAD_SIZES, LATENT_SIZES, plan_attention
@@ -20,7 +21,7 @@ def attend(check, passes, pages, heads=HEADS, padding=0):
     check.attend(make_batch(passes, check.kernels.device, padding), pages, heads)
 
 
-@pytest.mark.parametrize("size", HEAD_SIZES)
+@pytest.mark.parametrize("size", mostly_large(HEAD_SIZES, 128, 512))
 def test_a_ragged_batch_matches_the_reference(gpu, size):
     check = Comparison(CudaKernels(torch.bfloat16, False, gpu))
     passes, pages = scattered_passes([(200, 1), (0, 1), (50, 47), (63, 2), (0, 12), (127, 9)])
@@ -32,7 +33,7 @@ def test_any_grouping_of_heads(check, queries, keys):
     attend(check, *scattered_passes([(70, 1), (9, 20), (3, 1)]), Heads(queries, keys, 16, 0.25), padding=2)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", mostly_large(range(6), 0, 1))
 def test_random_batches_with_windows_and_masks(gpu, seed):
     chance = random.Random(seed)
     lengths = [(chance.randrange(300), chance.choice([1, 1, 3, 16, 17, 70])) for _ in range(4)]
@@ -156,7 +157,7 @@ def test_other_layouts_of_a_row_and_sinks_match_the_reference(check, option):
     check.attend(batch, pages, heads, sinks=True)
 
 
-@pytest.mark.parametrize(("width", "rank"), LATENT_SIZES)
+@pytest.mark.parametrize(("width", "rank"), mostly_large(LATENT_SIZES, (16, 32)))
 def test_latent_attention_matches_the_reference(check, width, rank):
     heads, (passes, pages) = (
         Heads(5, 1, width + rank, 0.1, latent=rank),

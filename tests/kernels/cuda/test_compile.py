@@ -34,10 +34,9 @@ def programs_of(format):
     )
 
 
-def each_target(usual):
-    targets = product(("sm_80", "sm_90", "sm_100"), ("bf16", "f16"))
-    cases = [pytest.param(*each, marks=() if each in usual else pytest.mark.large) for each in targets]
-    return pytest.mark.parametrize(("architecture", "half"), cases)
+each_target = pytest.mark.parametrize(
+    ("architecture", "half"), list(product(("sm_80", "sm_90", "sm_100"), ("bf16", "f16")))
+)
 
 
 PROGRAMS = [
@@ -76,18 +75,20 @@ def test_every_file_has_a_variant():
     assert {program.name for program in PROGRAMS} == {file.stem for file in SOURCES.glob("*.cu")}
 
 
-@each_target(usual=[("sm_90", "bf16")])
+def test_one_variant_of_each_file_compiles_to_registers_and_tensor_cores():
+    fullest = [attention.tilings(128)[1].program, products.tiles(WeightFormat.Q4_K)[0].program]
+    by_file = {program.name: program for program in (*reversed(PROGRAMS), *fullest)}
+    assert_compiled(by_file.values(), "sm_90", "bf16")
+
+
+@pytest.mark.large
+@each_target
 def test_every_variant_compiles_to_registers_and_tensor_cores(architecture, half):
     assert_compiled(PROGRAMS, architecture, half)
 
 
-@pytest.mark.parametrize(("architecture", "half"), [("sm_80", "f16"), ("sm_100", "bf16")])
-def test_the_fullest_products_compile_for_the_other_architectures(architecture, half):
-    format = WeightFormat.Q6_K
-    assert_compiled([products.tiles(format)[0].program, few_rows.programs(format)[0]], architecture, half)
-
-
-@each_target(usual=[])
+@pytest.mark.large
+@each_target
 @pytest.mark.parametrize("format", SCHEMES)
 def test_each_format_compiles_to_registers_and_tensor_cores(format, architecture, half):
     assert_compiled(programs_of(format), architecture, half)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cases import mostly_large
 from tests.support.host_cuda.nvrtc import OLDEST, compile_for, folder_of
 from tokenloom_kernels.cuda.attention import HEAD_SIZES, LATENT_SIZES, tilings
 
@@ -20,7 +21,7 @@ def spills(program, architecture, bf16=True, release=None):
     return sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log)))
 
 
-@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("fp8", mostly_large([False, True], True))
 def test_the_fullest_block_has_no_spills_under_the_oldest_nvrtc(fp8):
     assert spills(tilings(128, 0, fp8)[1].program, "sm_90", release=OLDEST) == 0
 

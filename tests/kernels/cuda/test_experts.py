@@ -32,7 +32,7 @@ def test_groups_that_end_inside_a_tile_match_the_reference_in_every_method(gpu, 
         check.expect("grouped_linear", multiply(launch, Matmul(x, ours, x.dtype, groups))[:-3], expected[:-3])
 
 
-@each_of(SCHEMES, [WeightFormat.Q4_K, WeightFormat.MXFP4, WeightFormat.FP8_128])
+@each_of(SCHEMES, [WeightFormat.Q4_K])
 def test_experts_in_each_format_match_the_reference(check, format):
     for rows in (1, 5):
         compare_products(check, RoutingRule(4, 2), rows, 16, 256, format)

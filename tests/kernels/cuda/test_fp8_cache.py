@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.cuda.attention import HEAD_SIZES, LATENT_SIZES
@@ -33,9 +34,7 @@ def test_every_half_is_stored_as_torch_rounds_it_and_read_back_exactly(gpu, dtyp
 
 
 @pytest.mark.parametrize(
-    "heads",
-    [pytest.param(each, marks=[pytest.mark.large] * (each.size not in (48, 128))) for each in SHAPES],
-    ids=lambda heads: str(heads.size),
+    "heads", mostly_large(SHAPES, Heads(4, 2, 64, 0.125)), ids=lambda heads: str(heads.size)
 )
 def test_attention_has_the_bits_that_it_has_on_the_same_values_in_16_bits(gpu, heads):
     narrow, wide = (CudaKernels(torch.bfloat16, False, gpu, fp8) for fp8 in (True, False))

@@ -82,6 +82,7 @@ class RoundingReference(ReferenceKernels):
         return super().linear(rounded_rows(x) if weight.format.name.startswith("FP8") else x, weight)
 
 
+@pytest.mark.large
 def test_a_model_loses_no_more_than_the_rounding_does_in_plain_torch(tmp_path):
     folder = write_family(tmp_path, "qwen2", intermediate_size=128)
     fast = CudaKernels(torch.bfloat16, False, gpu := HostGpu(), fast_products=True)

@@ -41,6 +41,7 @@ def rehearse(folder, *flags, hidden=()):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.large
 @pytest.mark.timeout(900)
 def test_the_rehearsal_runs_every_job_from_a_bare_checkout(tmp_path):
     finished = rehearse(tmp_path, "--minutes=14")

@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from tests.support.cases import mostly_large
 from tests.support.direct_model import PROMPT, DirectModel, expected_logprobs, gap
 from tests.support.families import FEATURES, without_choices, write_family
 from tests.support.host_cuda import HostGpu
@@ -27,7 +28,11 @@ def kernels_on(on_gpu, dtype):
 
 @HOST_AND_GPU
 @pytest.mark.parametrize(
-    ("family", "dtype"), [*((family, torch.bfloat16) for family in FEATURES), ("gpt2", torch.float16)]
+    ("family", "dtype"),
+    mostly_large(
+        [*((family, torch.bfloat16) for family in FEATURES), ("gpt2", torch.float16)],
+        *((family, torch.bfloat16) for family in ("llama", "gpt_oss", "deepseek_v3", "qwen3_5_text")),
+    ),
 )
 def test_every_family_is_as_close_as_transformers(tmp_path, on_gpu, family, dtype):
     folder = write_family(tmp_path, family, **without_choices(family))
@@ -46,7 +51,7 @@ def test_few_rows_through_fused_products_are_as_close_as_transformers(tmp_path, 
 
 
 @HOST_AND_GPU
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("format", mostly_large(["q8_0", "q4_0"], "q8_0"))
 def test_a_quantized_model_is_as_close_as_plain_torch(tmp_path, on_gpu, format):
     folder = write_family(tmp_path, "qwen2", intermediate_size=128)
     sets = [ReferenceKernels(), ReferenceKernels(dtype=torch.bfloat16), kernels_on(on_gpu, torch.bfloat16)]

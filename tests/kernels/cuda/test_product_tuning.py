@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tests.support.direct_model import PROMPT, DirectModel, expected_logprobs, gap
 from tests.support.families import without_choices, write_family
 from tests.support.host_cuda import host_kernels
@@ -29,7 +30,7 @@ def tuned(kernels, uses, file, most_rows):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", mostly_large(["llama", "mixtral"], "mixtral"))
 def test_a_tuned_model_asks_for_the_tuned_shapes_and_stays_as_close_as_transformers(tmp_path, family, caplog):
     folder = write_family(tmp_path / "model", family, **without_choices(family))
     direct = DirectModel(folder, kernels := host_kernels())

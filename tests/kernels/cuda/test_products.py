@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tests.support.formats import each_of
 from tokenloom_kernels.blocks import SCHEMES, Codes, codes_of, dequantize, heads_of, make_blocks
 from tokenloom_kernels.comparison import Comparison
@@ -17,8 +18,6 @@ from tokenloom_kernels.self_check_products import random_weights
 from tokenloom_kernels.synthetic import random_blocks
 
 FORMATS = [None, *SCHEMES]
-# The start-up check's test has Q8_0.
-USUAL = [WeightFormat.Q4_K]
 
 
 def whole_blocks(inputs, format):
@@ -53,18 +52,18 @@ def test_every_code_is_unpacked_with_one_rounding(gpu, format):
     assert_unpacked_exactly(gpu, torch.bfloat16, format)
 
 
-@each_of(SCHEMES, [WeightFormat.Q4_0, WeightFormat.Q8_0, WeightFormat.MXFP4, WeightFormat.FP8_128])
+@each_of(SCHEMES, [WeightFormat.Q4_0])
 def test_every_code_is_unpacked_with_one_rounding_to_float16(gpu, format):
     assert_unpacked_exactly(gpu, torch.float16, format)
 
 
-@each_of(SCHEMES, [WeightFormat[name] for name in ("Q4_0", "Q4_K", "Q6_K", "INT4_128", "FP8_128")])
+@each_of(SCHEMES, [WeightFormat.Q4_K])
 def test_few_rows_and_the_embedding_match_the_reference(check, format):
     # Several steps, of which the last is part full.
     check.products((1, 3), 21 + 16 * 8, whole_blocks(1056, format), format)
 
 
-@each_of(FORMATS, [WeightFormat.Q4_K])
+@each_of(FORMATS, [])
 def test_few_rows_match_the_reference_in_float16(gpu, format):
     kernels = CudaKernels(torch.float16, False, gpu)
     check = Comparison(kernels)
@@ -73,7 +72,8 @@ def test_few_rows_match_the_reference_in_float16(gpu, format):
     check.expect("linear", got, check.reference.linear(x.float(), theirs))
 
 
-@each_of(FORMATS, USUAL)
+# The start-up check compiles the tiles of 16-bit weights and of Q8_0 anyway.
+@each_of(FORMATS, [WeightFormat.Q8_0])
 def test_every_tile_matches_the_reference_at_ragged_edges_and_has_the_same_bits(gpu, format):
     check, launch = Comparison(CudaKernels(torch.bfloat16, True, gpu)), Launcher(gpu, torch.bfloat16)
     # Deeper than any tile's pipeline, and a multiple of no tile's depth.
@@ -88,7 +88,7 @@ def test_every_tile_matches_the_reference_at_ragged_edges_and_has_the_same_bits(
         check.expect(str(tile), tile.multiply(launch, replace(product, x=x[:3]), parts=2), expected[:3])
 
 
-@pytest.mark.parametrize("format", [None, WeightFormat.Q4_K])
+@pytest.mark.parametrize("format", mostly_large([None, WeightFormat.Q4_K], None))
 def test_a_matrix_smaller_than_any_tile_and_no_rows_at_all(gpu, format):
     for reproducible in (False, True):
         check = Comparison(CudaKernels(torch.bfloat16, reproducible, gpu))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tokenloom_kernels.layout import NO_TOKEN, SAMPLE_RESULT
 from tokenloom_kernels.synthetic import Draw, make_settings
 
@@ -41,7 +42,9 @@ def random_draw(chance, vocabulary):
     )
 
 
-@pytest.mark.parametrize(("vocabulary", "rows"), [(50, 30), (4999, 60), (128256, 4)])
+@pytest.mark.parametrize(
+    ("vocabulary", "rows"), mostly_large([(50, 30), (4999, 60), (128256, 4)], (50, 30), (4999, 60))
+)
 @pytest.mark.parametrize("ties", [False, True])
 def test_every_row_draws_what_the_reference_draws(check, vocabulary, rows, ties):
     chance = random.Random(vocabulary + ties)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support.cases import mostly_large
 from tests.support.host_cuda import HostGpu, KernelFault, host_kernels
 from tokenloom_kernels import self_check
 from tokenloom_kernels.comparison import KernelMismatch
@@ -17,7 +18,10 @@ from tokenloom_kernels.self_check import check_kernels
 HEADS = Heads(4, 2, 64, 0.125)
 
 
-@pytest.mark.parametrize(("dtype", "reproducible"), [(torch.bfloat16, False), (torch.float16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "reproducible"),
+    mostly_large([(torch.bfloat16, False), (torch.float16, True)], (torch.bfloat16, False)),
+)
 def test_the_kernels_pass(gpu, dtype, reproducible):
     check_kernels(CudaKernels(dtype, reproducible, gpu), HEADS)
 
@@ -51,7 +55,10 @@ def test_a_wrong_kernel_is_named(operation):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(file.name for file in SOURCES.iterdir() if "__syncthreads();" in file.read_text())
+    "file",
+    mostly_large(
+        sorted(file.name for file in SOURCES.iterdir() if "__syncthreads();" in file.read_text()), "linear.cu"
+    ),
 )
 def test_removing_a_files_barriers_is_noticed(file, monkeypatch):
     if not file.startswith(("linear", "widen")):

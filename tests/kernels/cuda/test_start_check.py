@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.cases import mostly_large
 from tests.support.direct_model import PROMPT, DirectModel
 from tests.support.families import FEATURES, write_family
 from tests.support.host_cuda import host_kernels
@@ -11,8 +12,6 @@ from tokenloom_executor import start_check
 from tokenloom_kernels.comparison import Comparison
 from tokenloom_kernels.cuda.bidirectional import program_for
 from tokenloom_kernels.self_check import check_common
-
-IN_CI = ("lfm2",)
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +32,7 @@ def checked(monkeypatch):
     return launched
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=[pytest.mark.large] * (name not in IN_CI)) for name in FEATURES]
-)
+@pytest.mark.parametrize("family", mostly_large(FEATURES, "lfm2"))
 def test_a_decoder_launches_nothing_that_was_not_checked(tmp_path, common, checked, family):
     direct = DirectModel(write_family(tmp_path, family), host_kernels())
     allowed = common | checked(direct)
