@@ -9,7 +9,7 @@ from tokenloom_common.model_files import ModelFiles
 from tokenloom_executor.layers.base import Layer
 from tokenloom_executor.layers.linear import Linear
 from tokenloom_executor.models.model import Model
-from tokenloom_executor.models.vision.tower import Normalization
+from tokenloom_executor.models.vision.tower import PixelScaling
 from tokenloom_executor.weights.config import reading
 from tokenloom_executor.weights.sharding import Shard
 
@@ -25,7 +25,7 @@ def add_tower(model: Model, files: ModelFiles, spare_tensors: Sequence[str], meg
     if (processor := processor_settings(files)) is None:
         return []
     with reading(f"the image processor of {files.name!r}"):
-        pixels = Normalization.parse(processor)
+        pixels = PixelScaling.parse(processor)
     text_layers, text_weights = (
         len(model.scope.layers),
         sum(s.inputs * s.outputs for s in model.sites.values()),

@@ -14,7 +14,7 @@ from tokenloom_executor.layers.linear import Linear
 from tokenloom_executor.layers.mlp import ActivationName
 from tokenloom_executor.layers.patches import GridEmbedding, PatchEmbedding
 from tokenloom_executor.models.config import Section
-from tokenloom_executor.models.vision.tower import Normalization, TowerBlock, VisionTower, equal_heads
+from tokenloom_executor.models.vision.tower import PixelScaling, TowerBlock, VisionTower, equal_heads
 from tokenloom_executor.weights.config import Config, ConfigError, Count, Index, LayerCount, Positive
 from tokenloom_kernels.interface import Activation
 
@@ -64,7 +64,7 @@ class Qwen3VlTower(VisionTower):
     # Whether some blocks' outputs also go to the language model's first layers.
     deep_stack: ClassVar[bool] = True
 
-    def __init__(self, scope: Scope, config: dict[str, Any], pixels: Normalization, text_size: int) -> None:
+    def __init__(self, scope: Scope, config: dict[str, Any], pixels: PixelScaling, text_size: int) -> None:
         super().__init__(scope, config, pixels, text_size)
         outer = _QwenOuterConfig.parse(config)
         vision, scope = QwenVisionConfig.parse(outer.vision_config, "vision_config."), scope / "visual"

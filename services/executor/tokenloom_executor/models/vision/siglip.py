@@ -13,7 +13,7 @@ from tokenloom_executor.layers.linear import Linear
 from tokenloom_executor.layers.mlp import ActivationName
 from tokenloom_executor.layers.patches import BareMatrix, GridEmbedding, PatchEmbedding
 from tokenloom_executor.models.config import Section
-from tokenloom_executor.models.vision.tower import Normalization, TowerBlock, VisionTower, equal_heads
+from tokenloom_executor.models.vision.tower import PixelScaling, TowerBlock, VisionTower, equal_heads
 from tokenloom_executor.weights.config import Config, ConfigError, Count, LayerCount, Positive
 
 
@@ -44,7 +44,7 @@ class _OuterConfig(Config):
 
 
 class _Siglip(VisionTower):
-    def build(self, scope: Scope, config: SiglipConfig, pixels: Normalization, merge: int) -> None:
+    def build(self, scope: Scope, config: SiglipConfig, pixels: PixelScaling, merge: int) -> None:
         hidden, patch, side = config.hidden_size, config.patch_size, config.image_size // config.patch_size
         if not merge or side % merge:
             raise ConfigError(f"vision_config has {side} patches a side, which don't make whole tokens")
@@ -77,7 +77,7 @@ class Idefics3Tower(_Siglip):
 
     own_tensors = r"^(vision_model|connector)\."
 
-    def __init__(self, scope: Scope, config: dict[str, Any], pixels: Normalization, text_size: int) -> None:
+    def __init__(self, scope: Scope, config: dict[str, Any], pixels: PixelScaling, text_size: int) -> None:
         super().__init__(scope, config, pixels, text_size)
         outer = _OuterConfig.parse(config)
         vision = _Idefics3VisionConfig.parse(outer.vision_config, "vision_config.")
@@ -98,7 +98,7 @@ class Gemma3Tower(_Siglip):
     unused_tensors = r"^vision_tower\.head\."
     two_way = True
 
-    def __init__(self, scope: Scope, config: dict[str, Any], pixels: Normalization, text_size: int) -> None:
+    def __init__(self, scope: Scope, config: dict[str, Any], pixels: PixelScaling, text_size: int) -> None:
         super().__init__(scope, config, pixels, text_size)
         outer = _OuterConfig.parse(config)
         vision = SiglipConfig.parse(outer.vision_config, "vision_config.")

@@ -24,7 +24,7 @@ _BAND_PATCHES = {"cpu": 256, "cuda": 4096}
 _for_each_channel = BeforeValidator(lambda value: value if isinstance(value, list) else [value] * 3)
 
 
-class Normalization(Config):
+class PixelScaling(Config):
     """The image processor's settings that say what numbers a pixel becomes."""
 
     do_rescale: bool = True
@@ -72,7 +72,7 @@ class VisionTower(ABC):
     # With several axes of positions: how many of the language model's rotary pairs follow each.
     rotary_sections: Sequence[int] = ()
 
-    def __init__(self, scope: Scope, config: dict[str, Any], pixels: Normalization, text_size: int) -> None:
+    def __init__(self, scope: Scope, config: dict[str, Any], pixels: PixelScaling, text_size: int) -> None:
         """`config` is all of config.json, and `text_size` the language model's hidden size."""
         self.kernels, self.text_size = scope.kernels, text_size
 
