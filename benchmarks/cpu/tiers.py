@@ -74,18 +74,20 @@ def _drop_from_page_cache(folder):
 
 
 def misses(rounds):
-    header("No hits, tokens a second", "No store", "A folder", "Ratio", "Valkey", "Ratio")
+    header("No hits, tokens in and out a second", "No store", "A folder", "Ratio", "Valkey", "Ratio")
     with _stores() as (_, stores), contextlib.ExitStack() as scope:
         services = [scope.enter_context(stack(SMALL, *FLAGS, *flags)) for flags in ([], *stores.values())]
 
         def rate(service, streams, length, tokens, number):
             report = load(service, random_prompts(streams, length, number), tokens)
-            return streams * (length if tokens == 1 else tokens) / report.seconds
+            return streams * (length + tokens) / report.seconds
 
         for service in services:
             rate(service, 4, 64, 4, -1)
+        # A prompt's pages are written after its step. With no more steps, the next system would pay for that.
+        shapes = {"1 stream, 512 in and 8 out": (1, 512, 8), "16 streams, 32 in and 32 out": (16, 32, 32)}
         # Short runs and many rounds, since the difference is smaller than the machine's drift.
-        for label, shape in {"prefill": (1, 512, 1), "16 streams, 32 in and 32 out": (16, 32, 32)}.items():
+        for label, shape in shapes.items():
             runs = [[rate(each, *shape, number) for each in services] for number in range(3 * rounds)]
             cells = [f"{statistics.median(run[0] for run in runs):.0f}"]
             for index in (1, 2):
