@@ -8,6 +8,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 # Tests and scripts call the tools by name. scripts/toolchains.sh fills .tools.
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
+# Without micromamba, the tests that need valkey-server are skipped.
+VALKEY := $(if $(shell command -v valkey-server),,$(if $(shell command -v micromamba),.tools/bin/valkey-server))
 
 .PHONY: install run test test-large test-kernels lint format stubs clients bench gpu-check soak
 
@@ -18,10 +20,10 @@ run: install $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),.ven
 	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)" "$(HTTP_PORT)"
 
 # Reordered by their number of tests, the slowest files would come last and leave a core idle.
-test: install .venv/has-test
+test: install .venv/has-test $(VALKEY)
 	$(BIN)/pytest -m "not large" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-test-large: install .venv/has-test
+test-large: install .venv/has-test $(VALKEY)
 	$(BIN)/pytest -m large $(ARGS)
 
 test-kernels: install .venv/has-test
@@ -45,7 +47,7 @@ examples/go/build/chat: $(wildcard protos/tokenloom/v1/* examples/*/*.go example
 		buf.gen.yaml scripts/clients.sh | .venv/has-lint
 	scripts/clients.sh
 
-bench: install .venv/has-test
+bench: install .venv/has-test $(VALKEY)
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
 # A GPU machine often has no network, so a Python that already has torch and CuPy is used as it is.
@@ -54,8 +56,13 @@ gpu-check:
 		{ python=$(BIN)/python; $(MAKE) install .venv/has-test .venv/has-cuda; } && \
 		$$python -m benchmarks.gpu.check $(ARGS)
 
-soak: install .venv/has-test
+soak: install .venv/has-test $(VALKEY)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# `create` would delete what scripts/toolchains.sh has put there.
+.tools/bin/valkey-server:
+	micromamba $(if $(wildcard .tools/conda-meta),install,create) --yes --quiet --prefix "$(CURDIR)/.tools" \
+		--channel conda-forge valkey-server
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: set PYTHON")'

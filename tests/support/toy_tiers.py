@@ -132,10 +132,10 @@ class HandLanes:
 
     def __init__(self, rng):
         self._rng, self._lanes = rng, []
-        self.installed = mock.patch.object(client, "Lane", self._new_lane)
+        self.installed = mock.patch.object(client, "StoreLane", self._new_lane)
 
     def _new_lane(self, name, threads, ping, report):
-        self._lanes.append(lane.Lane(name, 0, ping, report, rest_seconds=-1))
+        self._lanes.append(lane.StoreLane(name, 0, ping, report, rest_seconds=-1))
         return self._lanes[-1]
 
     def serve_some(self):

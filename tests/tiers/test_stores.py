@@ -1,24 +1,28 @@
 """The folder and a real Valkey, through the client that checks their records."""
 
 import os
+import random
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import xxhash
 from structlog.testing import capture_logs
 
 from tests.support.certificates import Authority
 from tests.support.processes import wait_until
-from tests.support.toy_tiers import DictStore
+from tests.support.toy_tiers import DictStore, HandLanes
 from tests.support.valkey_server import ValkeyServer
 from tokenloom_common.failures import StartupError
 from tokenloom_common.settings import ExecutorSettings
@@ -157,6 +161,27 @@ def test_a_sound_record_of_another_size_or_format_is_a_miss(place, monkeypatch):
     assert found(client, [2]) == []
 
 
+def test_a_record_of_format_1_is_read_as_the_docs_describe_it(tmp_path):
+    name = "fp_a/prefixes/" + sha256(b"1 v1 cpu 0 7").hexdigest()
+    record = b"TLKV" + struct.pack("<IQQ", 1, SIZE, 0) + content(7).tobytes()
+    (path := tmp_path / "tokenloom-kv" / f"{name}.kv").parent.mkdir(parents=True)
+    path.write_bytes(xxhash.xxh3_128_digest(name.encode() + record) + record)
+    assert found(connect(kv_store=str(tmp_path)), [7]) == [7]
+
+
+@pytest.mark.parametrize("part", ["key", "identity", "fingerprint"])
+def test_no_text_leads_out_of_the_folder(part, tmp_path):
+    folder = tmp_path / "outer" / "kv"
+    for text in ["..", "../..", "a/../../..", str(tmp_path / "absolute"), "a\0b"]:
+        names = {} if part == "key" else {part: text}
+        client = connect(kv_store=str(folder), **names)
+        # Only the fingerprint is in a path as it is, and a real one is always a word.
+        assert bool(client.put(text.encode(), b"kv", 600).result()) == (part != "fingerprint")
+        assert bool(client.clear().result()) == (part != "fingerprint")
+    outside = {path for path in tmp_path.rglob("*") if not path.is_relative_to(folder / "tokenloom-kv")}
+    assert outside == {folder.parent, folder}
+
+
 def test_files_are_private_whatever_the_umask(tmp_path):
     before = os.umask(0)
     try:
@@ -260,7 +285,7 @@ def test_a_hung_read_is_answered_at_its_deadline_and_keeps_its_buffer_until_it_r
 def test_a_store_that_answers_pings_and_fails_its_work_is_asked_ever_less_often(monkeypatch):
     clock, tries = SimpleNamespace(now=0), []
     monkeypatch.setattr(lane, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    reads = lane.Lane("read", 0, ping=lambda: None, report=lambda _: None)
+    reads = lane.StoreLane("read", 0, ping=lambda: None, report=lambda _: None)
 
     def read():
         tries.append(clock.now)
@@ -274,6 +299,25 @@ def test_a_store_that_answers_pings_and_fails_its_work_is_asked_ever_less_often(
             reads.serve_one()
         clock.now += 0.25
     assert [int(later - earlier) for earlier, later in pairwise(tries)] == [1, 2, 4, 8, 0, 1]
+
+
+def test_lookups_dont_pile_up_behind_a_store_that_is_slow_but_keeps_its_deadlines(monkeypatch):
+    clock, store, lanes = SimpleNamespace(now=0), DictStore(), HandLanes(random.Random(0))
+    monkeypatch.setattr(lane, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    with lanes.installed:
+        client = StoreClient(store, "fp_a", "", timeout=1)
+
+    def slowly(_):
+        clock.now += 0.9
+        client.watch()
+
+    store.trouble = slowly
+    searches = [client.search([[address(number)]], 0) for number in range(50)]
+    with capture_logs() as lines:
+        while not client.idle:
+            lanes.serve_some()
+    assert [search.result() for search in searches] == [set()] * 3 + [None] * 47
+    assert clock.now < 4 and len(lines) == 1 and client.readable
 
 
 def test_a_password_may_stand_in_the_url(server):
@@ -305,7 +349,7 @@ def test_a_wrong_password_authority_or_name_is_logged_at_start_without_the_passw
             ({"kv_store": url}, "--kv-store isn't a URL")
             for url in [
                 *("valkey://", "valkey:127.0.0.1", "valkey:/127.0.0.1", "redis://127.0.0.1", "valkey://[::1"),
-                *("localhost:6379", "valkey//localhost:6379"),
+                *("localhost:6379", "valkey//localhost:6379", "valkey://localhost..:6379"),
                 *(
                     f"valkey://:hunter2@127.0.0.1{end}"
                     for end in (":port", ":0", ":65536", "/db", "?a=1", " ")

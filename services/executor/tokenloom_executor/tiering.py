@@ -28,9 +28,8 @@ def attach_tiers(engine: Engine, settings: ExecutorSettings, store: Store | None
     host = HostTier(memory, pools, [max(_FEWEST_SLOTS, share // size) for size in memory.sizes])
     # The layout depends on --context-length, which the fingerprint doesn't cover.
     identity = f"{runner.facts.arithmetic}\n{cache.layout}\n{list(memory.sizes)}"
-    client = store and StoreClient(
-        store, runner.facts.fingerprint, identity, settings.kv_store_timeout_seconds
-    )
+    timeout = settings.kv_store_timeout_seconds
+    client = StoreClient(store, runner.facts.fingerprint, identity, timeout) if store else None
     eager, pool_size = bool(settings.kv_host_megabytes), sum(pool.total for pool in pools)
     cache.attach(tiers := Tiers(host, client, engine.wake, eager, pool_size))
     engine.chores.append(tiers.pump)

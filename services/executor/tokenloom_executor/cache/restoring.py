@@ -22,7 +22,11 @@ class Restorer:
         # Records that the store claimed to have and didn't give.
         self._missing: set[Address] = set()
         self._failures = 0
-        self._forget_search()
+        # The question put to the store, the pages that it is about, and the answer.
+        self._search: Search | None = None
+        self._searched = range(0)
+        self._stored: set[Address] = set()
+        self._epoch = tiers.host.epoch
 
     @property
     def loading(self) -> bool:
@@ -82,7 +86,5 @@ class Restorer:
         self._tiers.withdraw([each for page in range(pages) for each in self.addresses(tokens, page)])
 
     def _forget_search(self) -> None:
-        self._search: Search | None = None
-        self._searched = range(0)
-        self._stored: set[Address] = set()
+        self._search, self._searched, self._stored = None, range(0), set()
         self._epoch = self._tiers.host.epoch

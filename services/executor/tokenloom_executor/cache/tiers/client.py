@@ -12,7 +12,7 @@ import structlog
 
 from tokenloom_executor.cache.tiers import records
 from tokenloom_executor.cache.tiers.counts import TierCounts
-from tokenloom_executor.cache.tiers.lane import Lane
+from tokenloom_executor.cache.tiers.lane import StoreLane
 from tokenloom_executor.cache.tiers.memory import Address, Bytes
 from tokenloom_executor.cache.tiers.store import Record, Store
 
@@ -20,6 +20,8 @@ from tokenloom_executor.cache.tiers.store import Record, Store
 BATCH_BYTES = 16 << 20
 # Nothing waits for a write, and one may have to evict, so it gets this many times a read's time.
 _WRITE_PATIENCE = 10
+# A lookup waits for a thread this many times its deadline. Otherwise a slow store would pace admissions.
+_QUEUE_PATIENCE = 3
 _CLEAR_SECONDS = 60.0
 # Faults that follow each other within this time are one outage, which is logged once.
 _OUTAGE_SECONDS = 60.0
@@ -47,13 +49,13 @@ class StoreClient:
         """`identity` covers all but the weights that decides a record's bytes."""
         self.counts = TierCounts("store")
         self._store, self._identity, self._timeout = store, identity, timeout
-        # It starts every name, and an empty one would make a folder's paths absolute.
+        # It starts every name, so it can't be empty.
         self._fingerprint = fingerprint or "unknown"
         self._lock = threading.Lock()
         self._last_fault = -_OUTAGE_SECONDS
         self._lookups, self._reads, self._writes = self._lanes = [
-            Lane(name, threads, store.ping, self._report)
-            for name, threads in [("lookup", 1), ("read", 2), ("write", 1)]
+            StoreLane(name, threads, store.ping, self._report)
+            for name, threads in [("lookup", 4), ("read", 2), ("write", 1)]
         ]
         # So that a wrong address or password is in the log at start.
         self._lookups.run(store.ping, timeout)
@@ -103,7 +105,7 @@ class StoreClient:
                 start, end = end, 4 * end
             return found
 
-        return self._lookups.run(work, self._timeout)
+        return self._lookups.run(work, self._timeout, queue_seconds=_QUEUE_PATIENCE * self._timeout)
 
     def read(
         self, space: Space, rows: Sequence[tuple[Address, Bytes]], finished: Callable[[], None]

@@ -15,6 +15,8 @@ from tokenloom_executor.cache.tiers.store import Record, Store
 _SLACK = 0.1
 # A record, or one that was being written. No other file is counted or deleted.
 _RECORD = re.compile(r"[0-9a-f]{64}\.kv(\.[0-9a-f]{16})?")
+# FINGERPRINT/SPACE, with a record's digest or without. No such name can lead out of the folder.
+_NAME = re.compile(r"\w+/\w+(/[0-9a-f]{64})?", re.ASCII)
 
 
 class FolderStore(Store):
@@ -81,7 +83,7 @@ class FolderStore(Store):
             self._path(name).unlink(missing_ok=True)
 
     def clear(self, space: str) -> None:
-        for _, _, path in _records_in(self._root / space):
+        for _, _, path in _records_in(self._root / _checked(space)):
             Path(path).unlink(missing_ok=True)
 
     def make_room(self, size: int) -> None:
@@ -129,7 +131,13 @@ class FolderStore(Store):
         return True
 
     def _path(self, name: str) -> Path:
-        return self._root / f"{name}.kv"
+        return self._root / f"{_checked(name)}.kv"
+
+
+def _checked(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} isn't a name in a store")
+    return name
 
 
 def _records_in(space: Path) -> Iterator[tuple[int, int, str]]:

@@ -32,7 +32,7 @@ class HostTier:
         self.epoch = 0
         self._copies: list[_Copy] = []
         self._actions: list[Callable[[], object]] = []
-        self._flushed: deque[tuple[Fence | None, list[Callable[[], None]]]] = deque()
+        self._flushed: deque[tuple[Fence | None, list[Callable[[], object]]]] = deque()
 
     @property
     def busy(self) -> bool:

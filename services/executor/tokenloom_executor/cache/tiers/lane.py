@@ -21,6 +21,8 @@ class _Operation:
     seconds: float
     finished: Callable[[], None]
     answer: Future[Any] = field(default_factory=Future)
+    # Until a thread takes it up: when it stops waiting for one.
+    start_by: float = float("inf")
     # Set when a thread takes it up.
     deadline: float = float("inf")
     late: bool = False
@@ -31,7 +33,7 @@ class _Operation:
             self.answer.set_result(result)
 
 
-class Lane:
+class StoreLane:
     """After an error or a missed deadline it is *down*, and answers None until a ping gets through."""
 
     def __init__(
@@ -64,9 +66,13 @@ class Lane:
         seconds: float,
         finished: Callable[[], None] = lambda: None,
         even_if_down: bool = False,
+        queue_seconds: float = float("inf"),
     ) -> "Future[T | None]":
-        """`work` may outlast its answer. `finished` is called once it has let go of its buffers."""
-        operation = _Operation(work, seconds, finished)
+        """`work` may outlast its answer. `finished` is called once it has let go of its buffers.
+
+        It has `seconds` from when it starts, and is dropped if it hasn't started in `queue_seconds`.
+        """
+        operation = _Operation(work, seconds, finished, start_by=time.monotonic() + queue_seconds)
         with self._lock:
             if accepted := self.up or (even_if_down and not self._stuck):
                 self._enqueue(operation)
@@ -80,14 +86,20 @@ class Lane:
         now = time.monotonic()
         with self._lock:
             late = next((each for each in self._open if each.deadline < now), None)
+            dropped = [each for each in self._open if each.start_by < now and not each.answer.done()]
             if not (self.up or self._open) and now > self._rest_until:
                 self._enqueue(_Operation(self._recover, ping_seconds, lambda: None))
         if late is not None:
             late.late = True
             self._fail(late, f"no answer in {late.seconds:g} seconds")
+        # The store does answer, so the lane stays up and takes what it can.
+        for operation in dropped:
+            self._report("it answers more slowly than requests arrive")
+            operation.settle(None)
 
     def serve_one(self) -> None:
         operation = self._queue.get()
+        operation.start_by = float("inf")
         if not operation.answer.done():
             operation.deadline = time.monotonic() + operation.seconds
             try:

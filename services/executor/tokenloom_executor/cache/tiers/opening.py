@@ -51,6 +51,8 @@ def _open_valkey(location: str, settings: ExecutorSettings) -> Store:
     try:
         url = urlsplit(location)
         port = _VALKEY_PORT if url.port is None else url.port
+        # As the resolver will. It refuses an empty label, or one that is too long.
+        (url.hostname or "").encode("idna")
     except ValueError:
         raise malformed("its host or port is malformed") from None
     database = url.path.removeprefix("/") or "0"

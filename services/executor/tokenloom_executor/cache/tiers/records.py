@@ -7,6 +7,7 @@ from hashlib import sha256
 from xxhash import xxh3_128
 
 # Part of every record's name too, so that two releases can share a store without overwriting each other.
+# Raise it when the header changes, or the order of the bytes in a block or a state.
 FORMAT_VERSION = 1
 
 _MAGIC = b"TLKV"
