@@ -1,6 +1,7 @@
 """Gives one operation of a kernel set and of the reference the same inputs, and compares the results."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 
 import torch
@@ -31,13 +32,20 @@ class Comparison:
         return values.to(self.kernels.device, dtype or self.kernels.dtype)
 
     def expect(
-        self, kernel: str, got: Tensor, expected: Tensor, exactly: bool = False, size: Tensor | None = None
+        self,
+        kernel: str,
+        got: Tensor,
+        expected: Tensor,
+        exactly: bool = False,
+        inherited: Tensor | None = None,
     ) -> None:
-        """The tolerance is a share of `size`: by default, that of the value plus that of a usual one."""
+        """Allows a share of each value, plus that of a usual one or, if larger, an `inherited` error."""
         if got.shape != expected.shape:
             raise KernelMismatch(f"the {self.kernels.name} kernel {kernel} gave the wrong shape")
         got, expected = got.float(), expected.float()
-        allowed = 0 if exactly else self.tolerance * (_sizes(expected) if size is None else size)
+        usual = self._usual_error(expected)
+        floor = usual if inherited is None else inherited.maximum(usual)
+        allowed = 0 if exactly else self.tolerance * expected.abs() + floor
         wrong = ~((got - expected).abs() <= allowed)
         if wrong.any():
             raise KernelMismatch(
@@ -48,10 +56,18 @@ class Comparison:
     def expect_activated(
         self, kernel: str, got: Tensor, product: Tensor, activation: Activation | None, gated: bool
     ) -> None:
-        """An activation passes the product's error on, and a gate multiplies it by the other factor."""
-        expected = self.reference.activate(product, activation, gated) if activation else product
-        gates, *factors = _sizes(product).chunk(1 + gated, 1)
-        self.expect(kernel, got, expected, size=gates * factors[0] if gated else gates)
+        """A value inherits what the product's usual error, in each of its factors, would change it by."""
+        if activation is None:
+            self.expect(kernel, got, product)
+            return
+        activate = partial(self.reference.activate, activation=activation, gated=gated)
+        expected, error = activate(product), self._usual_error(product)
+        inherited = torch.zeros_like(expected)
+        for factor in range(1 + gated):
+            moved = product.clone()
+            moved.chunk(1 + gated, 1)[factor].add_(error)
+            inherited += (activate(moved) - expected).abs()
+        self.expect(kernel, got, expected, inherited=inherited)
 
     def products(self, rows: Sequence[int], outputs: int, inputs: int, format: WeightFormat | None) -> None:
         sets = (self.kernels, self.reference)
@@ -188,9 +204,8 @@ class Comparison:
         for our, their in zip(self.kernels.by_slot(ours), self.reference.by_slot(theirs), strict=True):
             self.expect(kernel, our, their, exactly)
 
+    def _usual_error(self, values: Tensor) -> Tensor:
+        return self.tolerance * values.square().mean().sqrt()
+
     def _ints(self, values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
-
-
-def _sizes(values: Tensor) -> Tensor:
-    return values.abs() + values.square().mean().sqrt()

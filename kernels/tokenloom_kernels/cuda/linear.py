@@ -38,7 +38,7 @@ class CudaProducts(Kernels, ABC):
         return Weight(data, bias, WeightFormat(self.dtype), outputs, inputs)
 
     def pack_blocks(self, blocks: Tensor, format: WeightFormat, bias: Tensor | None = None) -> Weight:
-        in_fp8 = self.fast_products and not self.reproducible and bricks.is_fp8(format)
+        in_fp8 = self.wants_fp8_products(format)
         if in_fp8 and (capability := self._launch.gpu.capability) < FP8_CAPABILITY:
             needed, found = (f"{major}.{minor}" for major, minor in (FP8_CAPABILITY, capability))
             raise ValueError(
@@ -51,8 +51,13 @@ class CudaProducts(Kernels, ABC):
         scales = bricks.output_scales(blocks, format) if in_fp8 and len(blocks) % 16 == 0 else None
         if scales is None:
             return weight
-        self.variant = "fp8-products"
+        self.variant = f"{type(self).variant} fp8-products"
         return replace(weight, output_scales=scales.to(self.device))
+
+    def wants_fp8_products(self, format: WeightFormat) -> bool:
+        # Off Hopper, torch multiplies with CUTLASS, which gives only bfloat16 unless there is a bias.
+        typed = self.dtype == torch.bfloat16 or self._launch.gpu.capability[0] == 9
+        return self.fast_products and not self.reproducible and bricks.is_fp8(format) and typed
 
     def embed(self, table: Weight, ids: Tensor, scale: float = 1.0) -> Tensor:
         out, program = self._launch.empty(len(ids), table.inputs), products.embedding(table.format)

@@ -15,7 +15,7 @@ from .tuner import Variant
 
 
 def tune_prefill(kernels: CudaKernels, heads: Heads) -> None:
-    """On four tiles that follow a cached one, which also compiles each shape that cuDNN will get."""
+    """On four tiles that follow a cached one, which also checks each shape that cuDNN will get."""
     if kernels.reproducible or not long_prefill.suits(heads):
         return
     check, tile = Comparison(kernels), kernels.prefill_tile

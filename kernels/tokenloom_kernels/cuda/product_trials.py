@@ -13,7 +13,7 @@ from ..comparison import Comparison, KernelMismatch
 from ..experts import Groups
 from ..interface import Activation, Kernels, Norm, Normed, ProductUse, Weight, WeightFormat
 from ..synthetic import random_blocks
-from .bricks import BandedWeight, is_fp8
+from .bricks import BandedWeight
 from .library_products import rounded_rows
 from .linear import CudaProducts
 from .product_methods import ProductShape, most_rows_for
@@ -138,7 +138,7 @@ def _tune(kernels: CudaProducts, shape: ProductShape, fusion: _Fusion, most_rows
 def check_methods(kernels: CudaProducts, format: WeightFormat | None) -> None:
     """Compares every method that a weight of this format might get, whichever the tuner would choose."""
     format = format or WeightFormat(kernels.dtype)
-    fp8 = kernels.fast_products and not kernels.reproducible and is_fp8(format)
+    fp8 = kernels.wants_fp8_products(format)
     # On a GPU, deep enough to wrap every pipeline, and for eight rows to need the larger `linear_few.cu`.
     inputs = 3840 if kernels.device.type == "cuda" else 256
     shape, checked = ProductShape(format, 144, inputs, 1, 0, False, True, fp8), set()

@@ -69,6 +69,14 @@ def test_nothing_is_rounded_unasked_or_under_reproducible_so_an_older_gpu_will_d
     assert kernels.pack_blocks(quantize(torch.ones(16, 128), FP8).data, FP8).output_scales is None
 
 
+@pytest.mark.parametrize(("capability", "rounds"), [((8, 9), False), ((9, 0), True), ((10, 0), False)])
+def test_a_float16_model_gets_fp8_products_only_where_torch_has_them(capability, rounds):
+    kernels = CudaKernels(torch.float16, False, HostGpu(capability=capability), fast_products=True)
+    weight = kernels.pack_blocks(quantize(torch.ones(16, 128), FP8).data, FP8)
+    assert (weight.output_scales is not None) == rounds
+    assert kernels.variant.split() == [CudaKernels.variant, *["fp8-products"] * rounds]
+
+
 def test_a_gpu_too_old_for_fp8_products_is_refused_in_one_line(tiny_model):
     kernels = CudaKernels(torch.bfloat16, False, HostGpu(capability=(8, 6)), fast_products=True)
     with pytest.raises(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.host_cuda import host_kernels
-from tokenloom_kernels.comparison import Comparison
+from tokenloom_kernels.comparison import Comparison, KernelMismatch
 from tokenloom_kernels.interface import Activation, Norm, Normed, WeightFormat
 from tokenloom_kernels.self_check_products import compare_fused, random_weights
 
@@ -24,6 +24,19 @@ def test_each_norm_matches_the_reference_and_the_residual_is_added_to_once(check
     weights = random_weights(check, 16 * 9 + 3, 2080, WeightFormat.Q4_0)
     for rows in (1, 4):
         compare_fused(check, weights, rows, centered=centered, added=added)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", Activation)
+def test_an_activation_that_is_off_only_where_it_is_flat_is_noticed(activation, gated):
+    check = Comparison(host_kernels())
+    product = check.random(8, 256, dtype=torch.float32)
+    product[0, 0], product[0, 128] = -4, 3
+    got = check.reference.activate(product, activation, gated)
+    check.expect_activated("fused", got, product, activation, gated)
+    got[0, 0] += 2 * check.tolerance
+    with pytest.raises(KernelMismatch):
+        check.expect_activated("fused", got, product, activation, gated)
 
 
 def test_a_weight_of_two_formats_is_normed_once_and_gated_across_both(check):

@@ -55,7 +55,7 @@ def test_tiles_and_the_rows_around_them_match_the_reference(gpu, calls, fp8, spa
     assert sum(causal for *_, causal in calls) == 2 + 4 + 1
 
 
-def test_the_start_meets_every_shape_that_cudnn_must_compile_for(calls):
+def test_cudnn_gets_no_shape_that_was_not_checked_at_the_start(calls):
     kernels = tuned(host_kernels())
     at_start, check = set(calls), Comparison(kernels)
     batch, pages = batch_of([(3, 70), (15 * TILE, 35)], kernels.device)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.support.direct_model import PROMPT, DirectModel, expected_logprobs, g
 from tests.support.families import without_choices, write_family
 from tests.support.host_cuda import host_kernels
 from tests.support.tiny_models import load_reference
+from tokenloom_executor.layers.moe import Moe
 from tokenloom_kernels.comparison import Comparison, KernelMismatch
 from tokenloom_kernels.cuda.product_trials import check_methods, tune_products
 from tokenloom_kernels.cuda.program import read_source
@@ -62,6 +64,14 @@ def test_the_choice_is_what_runs(tmp_path, reproducible, caplog):
         assert dict(program.macros)["TILE_ROWS"] == 32 and torch.equal(after, before)
     else:
         assert (choices["linear Q8_0 48x128 rows=128 biased"], program.name) == ("widened", "widen_weights")
+
+
+def test_ranks_leave_their_routers_untuned_so_that_they_choose_the_same_experts(tmp_path):
+    model = DirectModel(write_family(tmp_path, "mixtral"), host_kernels()).model
+    moe = next(layer for layer in model.scope.layers if isinstance(layer, Moe))
+    assert [use.logits for use in moe.products()] == [True, False, False]
+    moe.shard = SimpleNamespace(ranks=2)
+    assert [use.logits for use in moe.products()] == [False, False]
 
 
 def test_a_broken_method_stops_the_start_and_would_never_be_chosen(tmp_path, caplog):

@@ -104,8 +104,9 @@ class Moe(Layer):
         self._up, self._down = found.up.load(loader, self._held), found.down.load(loader, self._held)
 
     def products(self) -> list[ProductUse]:
-        stacks = (ProductUse(stack, matrices=len(self._held)) for stack in (self._up, self._down))
-        return [ProductUse(self._router_weight, logits=True), *stacks]
+        stacks = [ProductUse(stack, matrices=len(self._held)) for stack in (self._up, self._down)]
+        # Each rank tunes for itself, and routers with different methods would disagree on a near tie.
+        return [ProductUse(self._router_weight, logits=True), *stacks] if self.shard.ranks == 1 else stacks
 
     def __call__(self, x: Tensor, step: StepContext, router_input: Tensor | None = None) -> Tensor:
         kernels, experts = self.kernels, self._rule.experts

@@ -16,6 +16,7 @@ from tokenloom_executor.running.recurrent_states import (
 )
 from tokenloom_executor.running.warm_up import run_dummy_step
 from tokenloom_executor.scheduling.plan import Limits
+from tokenloom_kernels.cuda.kernels import MAX_RECORDED_ROWS
 
 # By kernel set.
 DEFAULT_ROWS = {"cpu": 512, "cuda": 8192, "reference": 512}
@@ -104,10 +105,14 @@ def _page_bytes(model: Model) -> int:
 
 
 def _free_device_bytes(model: Model, rows: int) -> int:
-    """What is left beside the largest step, measured by running one."""
+    """What is left beside the largest step and the largest graph, measured by running them."""
     torch.cuda.empty_cache()
     try:
-        run_dummy_step(ModelRunner(model, limits_for(model, 1, rows, recurrent_states=1)), rows)
+        runner = ModelRunner(model, limits_for(model, 1, rows, recurrent_states=1))
+        # Graphs keep a pool of their own, which a step that isn't recorded can't use.
+        for size in sorted({min(rows, MAX_RECORDED_ROWS), rows}):
+            run_dummy_step(runner, size)
+        del runner
     except torch.OutOfMemoryError as error:
         raise StartupError(f"a step of {rows} tokens overfills the GPU: lower --max-batch-tokens") from error
     # The allocator still holds the step's peak, so this figure leaves it out.
