@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,13 +34,11 @@ class TensorMemory(PoolMemory):
                 f"the cache's tiers need {needed >> 20} MiB of host memory, and {free >> 20} MiB are free: "
                 "set a lower --kv-host-megabytes"
             )
-        # NumPy asks for huge pages. With torch's small ones, a slot's first use is a fault every 4 KB.
-        rows = [np.empty(shape, np.uint8) for shape in shapes]
-        self.host = list(map(torch.from_numpy, rows))
+        self.host = [torch.empty(shape, dtype=torch.uint8) for shape in shapes]
         if self.stream is not None:
             for tensor in self.host:
                 _pin(tensor)
-        return rows
+        return [tensor.numpy() for tensor in self.host]
 
     def copy(self, kind: int, places: list[int], slots: list[int], to_host: bool) -> None:
         device, host = self.device[kind], self.host[kind].view(-1, *self.device[kind].shape[1:])
