@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 
 from tokenloom_executor.cache.keys import PrefixKeys
-from tokenloom_executor.cache.tiers.loads import Load
+from tokenloom_executor.cache.tiers.loads import TierLoad
 from tokenloom_executor.cache.tiers.memory import Address, Item
 from tokenloom_executor.cache.tiers.tiers import Search, Tiers
 
@@ -18,7 +18,7 @@ class Restorer:
     def __init__(self, tiers: Tiers, keys: PrefixKeys, groups: list[int]) -> None:
         """`groups` ends with STATE on a recurrent model."""
         self._tiers, self._keys, self._groups = tiers, keys, groups
-        self._load: Load | None = None
+        self._load: TierLoad | None = None
         # Records that the store claimed to have and didn't give.
         self._missing: set[Address] = set()
         self._failures = 0
@@ -66,7 +66,7 @@ class Restorer:
     def load(self, items: list[Item], done: Callable[[list[Item], bool], None]) -> None:
         """`done` gets the items to publish, and whether all have arrived."""
 
-        def finished(load: Load) -> None:
+        def finished(load: TierLoad) -> None:
             self._load = None
             self._failures += bool(load.missing)
             self._missing.update(item.address for item in load.missing)

@@ -10,7 +10,7 @@ from tokenloom_executor.cache.tiers.counts import TierCounts
 from tokenloom_executor.cache.tiers.memory import STATE, Address, Bytes, Item, PoolMemory, kind_of
 
 
-class _Copy(NamedTuple):
+class _HostCopy(NamedTuple):
     kind: int
     to_host: bool
     place: int
@@ -30,7 +30,7 @@ class HostTier:
         self.covers_pool = slots[0] >= device[0].total
         # Goes up with each `clear`, so that what was on its way by then isn't kept.
         self.epoch = 0
-        self._copies: list[_Copy] = []
+        self._copies: list[_HostCopy] = []
         self._actions: list[Callable[[], object]] = []
         self._flushed: deque[tuple[Fence | None, list[Callable[[], object]]]] = deque()
 
@@ -71,13 +71,13 @@ class HostTier:
         pool = self.pool(item.group)
         if (slot := self.hold(item.address)) is None and pool.available:
             pool.publish(item.address, slot := pool.take())
-            self._copies.append(_Copy(kind_of(item.group), True, item.place, slot))
+            self._copies.append(_HostCopy(kind_of(item.group), True, item.place, slot))
             self.counts.written_bytes += self.size(item.group)
         return slot
 
     def load(self, item: Item, slot: int) -> None:
         """Copies a held slot to the pool, and releases it."""
-        self._copies.append(_Copy(kind_of(item.group), False, item.place, slot))
+        self._copies.append(_HostCopy(kind_of(item.group), False, item.place, slot))
         self.release(item.group, slot)
 
     def forget(self, address: Address) -> None:

@@ -16,10 +16,10 @@ _TURN_BYTES = 128 << 20
 Post = Callable[[Callable[[], None]], None]
 
 
-class Load:
+class TierLoad:
     """The records that one sequence or session is waiting for. It ends at the first that is missing."""
 
-    def __init__(self, space: Space, epoch: int, done: Callable[["Load"], None]) -> None:
+    def __init__(self, space: Space, epoch: int, done: Callable[["TierLoad"], None]) -> None:
         # If the host tier's epoch has moved on, the cache has been cleared, and must not get these back.
         self.space, self.epoch, self.done = space, epoch, done
         # An item goes from `unread`, through a read, to a held slot in `ready`, and then has `arrived`.
@@ -34,12 +34,12 @@ class Load:
 class Loader:
     def __init__(self, host: HostTier, store: StoreClient | None, post: Post) -> None:
         self._host, self._store, self._post = host, store, post
-        self.loads: list[Load] = []
+        self.loads: list[TierLoad] = []
         # By kind: how many more slots may be with the store's readers.
         self._room = [pool.total // 2 for pool in host.pools]
 
-    def start(self, space: Space, items: Iterable[Item], done: Callable[[Load], None]) -> Load:
-        self.loads.append(load := Load(space, self._host.epoch, done))
+    def start(self, space: Space, items: Iterable[Item], done: Callable[[TierLoad], None]) -> TierLoad:
+        self.loads.append(load := TierLoad(space, self._host.epoch, done))
         for item in items:
             if (slot := self._host.hold(item.address)) is None:
                 load.unread.append(item)
@@ -49,7 +49,7 @@ class Loader:
                 self._host.counts.read_bytes += self._host.size(item.group)
         return load
 
-    def cancel(self, load: Load) -> None:
+    def cancel(self, load: TierLoad) -> None:
         """No later copy goes to its blocks, and `done` isn't called."""
         load.cancelled = True
         for item, slot in load.ready:
@@ -77,7 +77,7 @@ class Loader:
                 self.loads.remove(load)
                 self._host.after_copies(partial(_finish, load))
 
-    def _next_batch(self, load: Load) -> list[tuple[Item, int]]:
+    def _next_batch(self, load: TierLoad) -> list[tuple[Item, int]]:
         batch, size = [], 0
         while load.unread and size < BATCH_BYTES:
             group = load.unread[0].group
@@ -88,7 +88,7 @@ class Loader:
             size += self._host.size(group)
         return batch
 
-    def _read(self, load: Load, batch: list[tuple[Item, int]]) -> None:
+    def _read(self, load: TierLoad, batch: list[tuple[Item, int]]) -> None:
         assert self._store
         host = self._host
 
@@ -116,6 +116,6 @@ class Loader:
         reading.add_done_callback(lambda answer: self._post(partial(answered, answer)))
 
 
-def _finish(load: Load) -> None:
+def _finish(load: TierLoad) -> None:
     if not load.cancelled:
         load.done(load)

@@ -10,7 +10,7 @@ from functools import partial
 from tokenloom_executor.cache.tiers.client import Space, StoreClient
 from tokenloom_executor.cache.tiers.counts import TierCounts
 from tokenloom_executor.cache.tiers.host import HostTier
-from tokenloom_executor.cache.tiers.loads import Load, Loader
+from tokenloom_executor.cache.tiers.loads import Loader, TierLoad
 from tokenloom_executor.cache.tiers.memory import Address, Item
 from tokenloom_executor.cache.tiers.saves import Saver, SessionSave
 
@@ -89,11 +89,11 @@ class Tiers:
             search.add_done_callback(lambda _: self._post(partial(self._searches.__delitem__, ends)))
         return search
 
-    def restore(self, items: Iterable[Item], done: Callable[[Load], None]) -> Load:
+    def restore(self, items: Iterable[Item], done: Callable[[TierLoad], None]) -> TierLoad:
         self._wake()
         return self._loader.start(Space.PREFIXES, items, done)
 
-    def cancel(self, load: Load) -> None:
+    def cancel(self, load: TierLoad) -> None:
         self._loader.cancel(load)
 
     def withdraw(self, addresses: Sequence[Address], space: Space = Space.PREFIXES) -> None:
