@@ -13,7 +13,7 @@ from tests.support.session_model import ModelSession, results_of
 from tests.support.session_rig import SessionRig, SessionRunner, embeddings, forward, pages, toy_generate
 from tokenloom.v1.session_pb2 import OpenRequest
 from tokenloom_executor.sessions import history
-from tokenloom_frontend.core.replay import log, progress
+from tokenloom_frontend.core.replay import failover, log, progress
 from tokenloom_kernels.layout import PAGE_SIZE
 
 
@@ -251,6 +251,28 @@ def test_a_session_waits_for_an_executor_that_has_room_and_its_own_weights():
         rival.close()
         fleet.settle()
         assert sampled(session) == toy_generate([1, 2, 3], 2) and not stranger.rig.runner.plans
+
+
+@pytest.mark.parametrize("asks", [False, True])
+def test_the_wait_for_room_counts_only_while_a_request_is_open(asks, monkeypatch):
+    monkeypatch.setattr(failover, "_IDLE_RETRY_SECONDS", 0)
+    with Fleet(rigs(pages=10, session_share=0.5), failover_seconds=0) as fleet:
+        session, full = fleet.open(), fleet.start()
+        session.run(allocate=pages(0, 1, 2))
+        session.run(forward=forward([1, 2, 3]))
+        (rival := fleet.open(peer=full)).run(allocate=pages(0, 1, 2))
+        fleet.kill(replace=False)
+        fleet.until(lambda: session.ending or next(copy.copy(full.bulk._ids)) > 5)
+        assert session.ending is None
+        if asks:
+            session.send(forward=forward(None, 4))
+            fleet.settle()
+            assert session.ending.reason == "EXECUTOR_LOST" and "no room" in session.ending.message
+        else:
+            rival.close()
+            fleet.settle()
+            decode(session, 3, 1)
+            assert sampled(session) == toy_generate([1, 2, 3], 2)
 
 
 def test_a_replay_takes_its_pages_from_running_requests():

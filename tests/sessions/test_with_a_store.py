@@ -274,7 +274,7 @@ def test_parking_writes_only_what_has_changed_and_reads_only_what_was_evicted(st
         assert (counts.written_bytes, counts.read_bytes, len(store.records)) == (4 * page_bytes, 0, 3)
 
 
-def test_a_page_that_was_parked_by_a_session_that_has_ended_is_written_again(store):
+def test_a_session_is_not_parked_once_a_snapshot_that_it_imported_is_gone(store):
     with Fleet(lambda: StoreRig(store)) as fleet:
         first, heir = fill(fleet.open()), fleet.open()
         park(fleet)
@@ -282,7 +282,10 @@ def test_a_page_that_was_parked_by_a_session_that_has_ended_is_written_again(sto
         heir.run(import_snapshot={"name": "s"})
         heir.run(drop_snapshot={"name": "s"})
         first.close()
-        park(fleet)
+        fleet.rig.shared.park_seconds = 0
+        fleet.turn(200)
+        assert fleet.rig.cache.pinned == 3
+        store.records.clear()
         fleet.rig.cache.clear()
         heir.run(forward=forward([7], 41))
         assert sampled(heir) == toy_generate([*PROMPT, 7], 1) and heir.relay._id == 2

@@ -71,7 +71,11 @@ def import_snapshot(command: Command) -> None:
     handles = range(request.first_handle, request.first_handle + len(snapshot.resources))
     if handles.stop > 1 << 32:
         raise bad_field(field, f"leaves no room below 2^32 for the snapshot's {len(handles)} handles")
+    # A session that holds nothing no longer depends on what it imported before.
+    if not any(table.resources or table.locks for table in (session.pages, session.embeddings)):
+        session.imports.clear()
     _share(command, session.table(snapshot.description.kind, field), handles, snapshot.resources, field)
+    session.imports.add(snapshot)
     command.response.snapshot.CopyFrom(snapshot.description)
     command.snapshot_id = snapshot.header.id
 

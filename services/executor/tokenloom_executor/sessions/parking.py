@@ -1,7 +1,8 @@
 """An idle session's pages leave the pool for the store, and come back with its next request.
 
 A parked page's blocks stay cached until their space is needed, so in a pool with room nothing is read back.
-If the store loses a page, the session ends here, and its frontend replays it.
+If the store loses a page, the session ends here, and its frontend replays it. So a session is parked only
+while it could be replayed without the store.
 """
 
 import secrets
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
+from tokenloom.v1 import common_pb2
 from tokenloom_common.failures import RequestError
 from tokenloom_executor.cache.resources import PageRecord, Resource
 from tokenloom_executor.scheduling.job import Flow
@@ -30,7 +32,7 @@ class Parking:
     """One session's. Only pages that nobody else has are parked."""
 
     def __init__(self, session: SessionState, stored: StoredPages, on_loss: Callable[[], None]) -> None:
-        self._table, self._shared = session.pages, session.shared
+        self._session, self._table, self._shared = session, session.pages, session.shared
         self._stored, self._on_loss = stored, on_loss
         # A record lives twice this long, so it outlasts a session that is parked in the first half of that.
         self._fresh_seconds = min(session.shared.idle_seconds, _MOST_RECORD_SECONDS) + WAKE_SECONDS
@@ -45,6 +47,10 @@ class Parking:
         self._waiting: set[Command] = set()
 
     def park_if_due(self, now: float, silent_since: float, still_idle: Callable[[], bool]) -> None:
+        if not self._replayable:
+            if self._has_parked and (self._waking is None or self._waking.done()):
+                self._start_waking(self._session.flow(common_pb2.PRIORITY_NORMAL))
+            return
         due = self._retry[1] if self._retry[0] == silent_since else silent_since + self._shared.park_seconds
         if now >= due and (self._parking is None or self._parking.done()):
             # It tries again, ever less often, since a snapshot may go or the store come back.
@@ -55,19 +61,29 @@ class Parking:
         """Raises NotYet until they are back. The requests that waited together fail together."""
         if not self._has_parked:
             return
-        if self._waking is None or (self._waking.done() and command not in self._waiting):
-            self._waiting = set()
-            self._waking = spawn(self._shared.engine, self._wake(command.flow))
-        if not self._waking.done():
+        waking = self._waking
+        if waking is None or (waking.done() and command not in self._waiting):
+            waking = self._start_waking(command.flow)
+        if not waking.done():
             self._waiting.add(command)
             raise NotYet
-        self._waking.result()
+        waking.result()
 
     def close(self) -> None:
         """After its handles have been freed."""
         self._closed = True
+        self._session.imports.let_go()
         self._delete_unused()
         self._delete_states()
+
+    @property
+    def _replayable(self) -> bool:
+        return self._session.logged and self._session.imports.intact
+
+    def _start_waking(self, flow: Flow) -> "Future[None]":
+        self._waiting = set()
+        self._waking = spawn(self._shared.engine, self._wake(flow))
+        return self._waking
 
     async def _park(self, still_idle: Callable[[], bool]) -> None:
         if not (pages := self._own_pages()):
@@ -91,7 +107,8 @@ class Parking:
             page.stop_using()
         if self._closed:
             self.close()
-        elif saved and still_idle():
+        elif saved and still_idle() and self._replayable:
+            self._session.imports.keep()
             # The last first, so that a sequence is evicted from its end.
             for page in reversed(pages):
                 page.park()
@@ -116,8 +133,10 @@ class Parking:
             if await self._stored.load([(page.record.key, page) for page in evicted if page.record]):
                 await self._stored.load_states(self._id, self._states)
                 self._delete_states()
+                self._session.imports.let_go()
                 self._has_parked, self._waiting = False, set()
             else:
+                self._session.imports.keep_for_replay()
                 self._on_loss()
         finally:
             for page in pages:

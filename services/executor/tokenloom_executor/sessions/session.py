@@ -83,8 +83,7 @@ class ServedSession:
         self.wake(queue)
 
     def park_if_idle(self, now: float) -> None:
-        """Not without a log: a page that the store lost would then end the session."""
-        if self._parking and self.state.logged and not self.unanswered:
+        if self._parking and not self.unanswered:
             since = self.last_active
             self._parking.park_if_due(now, since, lambda: self.last_active == since and not self.unanswered)
 

@@ -5,11 +5,11 @@ and every use of a name first asks the store what has become of it. If the store
 goes by what it knows.
 """
 
+import dataclasses
 import math
 import secrets
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Protocol
 
 from google.rpc import code_pb2
@@ -45,7 +45,7 @@ class SnapshotUser(Protocol):
     def table(self, kind: session_pb2.ResourceKind, field: str) -> HandleTable: ...
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Snapshot:
     header: SnapshotHeader
     description: session_pb2.Snapshot
@@ -53,12 +53,18 @@ class Snapshot:
     resources: list[Resource]
     # When it goes: one that was exported here expires, and a copy is kept for a while after each import.
     expires: float
+    # The parked sessions whose replay would need it, and until when a replay that has begun may.
+    keepers: set[object] = dataclasses.field(default_factory=set)
+    kept_until: float = 0.0
 
     @property
     def shared(self) -> bool:
         """Whether several handles have it, so that a copy takes no room of its own."""
         first = self.resources[0]
         return first.owners - self.resources.count(first) > 1
+
+    def is_kept(self, now: float) -> bool:
+        return bool(self.keepers) or now < self.kept_until
 
     def release(self) -> None:
         while self.resources:
@@ -70,11 +76,13 @@ class Snapshots:
         self._engine, self._store = engine, store
         self._max_seconds = max_seconds
         self.held: dict[Name, Snapshot] = {}
-        # By tenant and id: those that were read from the store, and those that are being read.
+        # By tenant and id: those read from the store or kept for a replay, and those that are being read.
         self._copies: dict[tuple[str, bytes], Snapshot] = {}
         self._loading: dict[tuple[str, bytes], Future[None]] = {}
         # What the store has yet to be told about names whose contents it has.
         self._untold: dict[Name, SnapshotHeader] = {}
+        # By id, with their expiry: those that the store has lost a part of. An export may take their names.
+        self._lost: dict[bytes, float] = {}
         self._next_reconciling = 0.0
 
     async def describe(self, tenant: str, name: str, field: str) -> session_pb2.Snapshot:
@@ -96,9 +104,10 @@ class Snapshots:
             if copy not in self._loading:
                 self._loading[copy] = spawn(self._engine, self._load(self._store, user, flow, name, header))
             try:
-                await result(self._loading[copy])
+                await result(loading := self._loading[copy])
             finally:
-                self._loading.pop(copy, None)
+                if self._loading.get(copy) is loading:
+                    del self._loading[copy]
         if not (header and (snapshot := self._find_here(key, header.id))):
             raise RequestError("SNAPSHOT", f"the snapshot {name!r} is lost", field=field)
         if snapshot is not self.held.get(key):
@@ -120,10 +129,14 @@ class Snapshots:
         for resource in resources:
             resource.own()
         try:
-            snapshot = self._add(key, request, resources, origin, await self._look_up(key))
+            earlier = await self._look_up(key)
+            self._require_free(key, earlier, origin)
+            snapshot = self._add(key, request, resources, origin, earlier)
             if self._store:
                 pool = user.table(kind, "export_snapshot.resources.kind").pool
                 saved = await self._store.save(user.tenant, snapshot.header, resources, pool, flow)
+                if saved:
+                    await self._check_for_rival(self._store, key, snapshot, earlier)
                 if saved and self.held.get(key) is snapshot:
                     snapshot.header = saved
                     await self._tell(self._store, key, saved)
@@ -138,31 +151,61 @@ class Snapshots:
         if header and header.dropped and header.origin == origin:
             return
         header = _require_live(header, name, field)
-        if snapshot := self.held.pop(key, None):
-            snapshot.release()
+        self._retire(key)
         if self._store and header.body_bytes:
             await self._tell(self._store, key, header.model_copy(update={"dropped": True, "origin": origin}))
 
     def expire(self, now: float) -> None:
         for key in [key for key, snapshot in self.held.items() if snapshot.expires <= now]:
-            self.held.pop(key).release()
+            self._retire(key)
         for copy, snapshot in list(self._copies.items()):
-            if snapshot.expires <= now and not (snapshot.shared and _is_live(snapshot.header)):
+            wanted = snapshot.is_kept(now) or (snapshot.shared and _is_live(snapshot.header))
+            if snapshot.expires <= now and not wanted:
                 self._copies.pop(copy).release()
+        self._lost = {lost: expires for lost, expires in self._lost.items() if time.time() < expires}
         if self._store and self._store.writable and now >= self._next_reconciling:
             self._next_reconciling = math.inf
             spawn(self._engine, self._reconcile(self._store))
 
     async def _look_up(self, key: Name) -> SnapshotHeader | None:
         """The newest that is known of the name. Frees a snapshot that was dropped or replaced elsewhere."""
-        newest = await self._store.find_name(*key) if self._store else None
+        newest = stored = await self._store.find_name(*key) if self._store else None
         own = self.held.get(key)
         for header in filter(None, [self._untold.get(key), own.header if own else None]):
             if newest is None or not newest.supersedes(header):
                 newest = header
         if own and newest is not own.header:
-            self.held.pop(key).release()
+            self._retire(key)
+        elif own and own.header.body_bytes and stored and own.header.supersedes(stored):
+            # The store keeps the last write, which was that of an older export.
+            self._untold[key] = own.header
         return newest
+
+    def _retire(self, key: Name) -> None:
+        if (snapshot := self.held.pop(key, None)) is None:
+            return
+        if snapshot.is_kept(time.monotonic()):
+            snapshot.expires, self._copies[key[0], snapshot.header.id] = 0.0, snapshot
+        else:
+            snapshot.release()
+
+    def _require_free(self, key: Name, header: SnapshotHeader | None, origin: str) -> None:
+        if header and _is_live(header) and header.origin != origin and header.id not in self._lost:
+            raise RequestError("SNAPSHOT", f"there already is a snapshot {key[1]!r}", code_pb2.ALREADY_EXISTS)
+
+    async def _check_for_rival(
+        self, store: SnapshotStore, key: Name, snapshot: Snapshot, earlier: SnapshotHeader | None
+    ) -> None:
+        """Fails an export whose name another executor has taken while its pages were being written."""
+        rival = await store.find_name(*key)
+        if rival is None or (earlier and not rival.supersedes(earlier)):
+            return
+        try:
+            self._require_free(key, rival, snapshot.header.origin)
+        except RequestError:
+            if self.held.get(key) is snapshot:
+                self._retire(key)
+            raise
 
     def _find_here(self, key: Name, snapshot_id: bytes) -> Snapshot | None:
         own = self.held.get(key)
@@ -176,6 +219,8 @@ class Snapshots:
         if resources := await store.load(user.tenant, header, pool, flow):
             # Its time starts when the fetch goes on, which may be a long step later.
             self._copies[user.tenant, header.id] = Snapshot(header, description, resources, math.inf)
+        else:
+            self._lost[header.id] = header.expires
 
     async def _tell(self, store: SnapshotStore, key: Name, header: SnapshotHeader) -> None:
         self._untold[key] = header
@@ -211,10 +256,7 @@ class Snapshots:
         origin: str,
         earlier: SnapshotHeader | None,
     ) -> Snapshot:
-        if earlier and _is_live(earlier) and earlier.origin != origin:
-            raise RequestError("SNAPSHOT", f"there already is a snapshot {key[1]!r}", code_pb2.ALREADY_EXISTS)
-        if replaced := self.held.pop(key, None):
-            replaced.release()
+        self._retire(key)
         if sum(tenant == key[0] for tenant, _ in self.held) >= MAX_FOR_A_TENANT:
             message = f"a tenant can have at most {MAX_FOR_A_TENANT} snapshots"
             raise RequestError("OVERLOADED", message, limit=MAX_FOR_A_TENANT)

@@ -13,6 +13,7 @@ from tokenloom_executor.engine import Engine
 from tokenloom_executor.scheduling.job import Flow
 from tokenloom_executor.scheduling.sampling import TokenRange
 from tokenloom_executor.sessions.history import History
+from tokenloom_executor.sessions.imports import ImportedSnapshots
 from tokenloom_executor.sessions.leases import Leases
 from tokenloom_executor.sessions.snapshot_store import SnapshotStore
 from tokenloom_executor.sessions.snapshots import Snapshots
@@ -69,7 +70,7 @@ class SessionState:
     ) -> None:
         self.shared, self.name, self.tenant, self.token_range = shared, name, tenant, token_range
         self.pages, self.embeddings = HandleTable(shared.pages_of(tenant)), HandleTable(shared.embeddings)
-        self.history = History()
+        self.history, self.imports = History(), ImportedSnapshots()
         self.order = count(1)
         # Whether its frontend could replay it.
         self.logged = True

@@ -5,6 +5,7 @@ executor can take the session over.
 """
 
 import asyncio
+import time
 import uuid
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -58,6 +59,7 @@ class SessionRelay(Receiver):
         self._link: ExecutorLink | None = peer.bulk
         self._id = peer.bulk.attach(self)
         self._max_in_flight = peer.bulk.welcome.session_limits.max_in_flight
+        self._idle_seconds = peer.bulk.welcome.session_limits.idle_timeout_seconds
         self._model = peer.bulk.welcome.model
         # By serial, oldest first.
         self._unanswered: dict[int, _Unanswered] = {}
@@ -148,8 +150,11 @@ class SessionRelay(Receiver):
         self._link = self._log = None
 
     async def _move(self, session_log: SessionLog, crashed: bool) -> None:
+        timeout = time.monotonic() + self._idle_seconds
         try:
-            self._link, self._id = await self._failover.move(session_log, crashed)
+            self._link, self._id = await self._failover.move(
+                session_log, crashed, idle=lambda: not self._unanswered and time.monotonic() < timeout
+            )
         except Exception as error:
             self._end(error)
             return

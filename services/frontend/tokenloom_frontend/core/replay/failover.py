@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 import structlog
 
@@ -17,6 +18,7 @@ from tokenloom_frontend.executors.peer import Peer
 from tokenloom_frontend.executors.receiver import Receiver
 
 _RETRY_SECONDS = 0.1
+_IDLE_RETRY_SECONDS = 1.0
 # An executor that fails a replay for one of these may have room later.
 _PASSING_REASONS = ("OUT_OF_PAGES", "QUOTA", "OVERLOADED")
 
@@ -88,13 +90,20 @@ class SessionFailover:
         # Executors that have crashed under it since it last got past what they were running.
         self.losses = 0
 
-    async def move(self, session_log: SessionLog, crashed: bool) -> tuple[ExecutorLink, int]:
-        """Returns a link, and the id of a session there that has the log's contents. Raises EXECUTOR_LOST."""
+    async def move(
+        self, session_log: SessionLog, crashed: bool, idle: Callable[[], bool]
+    ) -> tuple[ExecutorLink, int]:
+        """Returns a link, and the id of a session there that has the log's contents. Raises EXECUTOR_LOST.
+
+        Parked sessions can be many times what a pool holds, and are rebuilt a few at a time. So the wait for
+        room doesn't count while the session is `idle`.
+        """
         deadline = self._count_loss(crashed)
         script = await asyncio.to_thread(ReplayScript, session_log.contents)
         refusing: set[Peer] = set()
         cause = "none was ready"
         while True:
+            crowded = False
             for peer in self._candidates(session_log.bound):
                 if peer in refusing or not peer.ready:
                     continue
@@ -106,17 +115,23 @@ class SessionFailover:
                     if error.reason == "CLOSED":
                         raise
                     cause = error.message
-                    if error.reason not in _PASSING_REASONS:
+                    if error.reason in _PASSING_REASONS:
+                        crowded = True
+                    else:
                         refusing.add(peer)
             if refusing and refusing.issuperset(self._candidates(session_log.bound)):
                 raise self.lost(f"its log can't be replayed: {cause}")
             fingerprint = self._identity.fingerprint
             if session_log.bound and self._model.pool.has_only_other_weights(fingerprint):
                 raise self.lost(f"those that are left have other weights than {fingerprint}")
-            if time.monotonic() >= deadline:
-                seconds = self._model.settings.failover_seconds
+            seconds = self._model.settings.failover_seconds
+            if crowded and idle():
+                await asyncio.sleep(_IDLE_RETRY_SECONDS)
+                deadline = time.monotonic() + seconds
+            elif time.monotonic() < deadline:
+                await asyncio.sleep(_RETRY_SECONDS)
+            else:
                 raise self.lost(f"no other could go on within {seconds:g} s: {cause}")
-            await asyncio.sleep(_RETRY_SECONDS)
 
     def lost(self, cause: str) -> RequestError:
         return RequestError(
