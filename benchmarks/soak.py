@@ -19,7 +19,7 @@ import psutil
 
 from benchmarks import soak_traffic
 from tests.support.calls import all_stats, bearer, refusal
-from tests.support.processes import START_SECONDS, Service, wait_until
+from tests.support.processes import Service, wait_until
 from tests.support.tiny_models import write_model
 from tests.support.valkey_server import ValkeyServer
 from tokenloom.v1 import inference_pb2
@@ -72,8 +72,8 @@ class Report:
 
 
 class Cluster(contextlib.ExitStack):
-    def start(self, model):
-        self._model, self._reloads, self.started = model, 0, []
+    def start(self, model, service):
+        self._model, self._service, self._reloads, self.started = model, service, 0, []
         folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.store = self.enter_context(ValkeyServer(folder, password="soak", options=STORE_OPTIONS))
         self._auth_file = folder / "auth.toml"
@@ -81,7 +81,7 @@ class Cluster(contextlib.ExitStack):
         self.executors = [self._start_executor() for _ in range(2)]
         addresses = [f"--executor={executor.address}" for executor in self.executors]
         self.frontend = self.enter_context(
-            Service("frontend", model, *addresses, "--auth-file", self._auth_file, *FRONTEND_FLAGS)
+            service("frontend", model, *addresses, "--auth-file", self._auth_file, *FRONTEND_FLAGS)
         ).wait_ready()
 
     def stats(self):
@@ -95,7 +95,7 @@ class Cluster(contextlib.ExitStack):
             busy = any(s.running or s.waiting or s.held_pages or s.sessions or not s.ready for s in stats)
             return None if busy else stats
 
-        wait_until(lambda: all(stats.ready for stats in self.stats()), START_SECONDS)
+        self._wait_for_executors()
         try:
             return wait_until(idle)
         except AssertionError:
@@ -146,17 +146,28 @@ class Cluster(contextlib.ExitStack):
         tokenize(asked, metadata=bearer(f"spare-{self._reloads}"))
         assert refusal(tokenize, asked, metadata=bearer(f"spare-{self._reloads - 1}"))[0][1] == "BAD_TOKEN"
 
-    def roll_out(self, model):
-        """Drains and replaces one executor at a time."""
-        self._model = model
-        for index, old in enumerate(self.executors):
-            old.process.terminate()
-            assert old.process.wait(soak_traffic.HANG_SECONDS) == 0, old.log
-            self.executors[index] = self._start_executor(old.port)
-            wait_until(lambda: all(stats.ready for stats in self.stats()), START_SECONDS)
+    def replace(self, index, model):
+        """Drains an executor, and starts one of this model in its place."""
+        self._model, old = model, self.executors[index]
+        old.process.terminate()
+        assert old.process.wait(soak_traffic.HANG_SECONDS) == 0, old.log
+        self.executors[index] = self._start_executor(old.port)
+        self._wait_for_executors()
+
+    def _wait_for_executors(self):
+        """A failure shows the log that has its cause."""
+        for executor in self.executors:
+            try:
+                executor.wait_ready()
+            except AssertionError:
+                raise AssertionError(f"an executor didn't start: {executor.log}") from None
+        try:
+            wait_until(lambda: all(stats.ready for stats in self.stats()))
+        except AssertionError:
+            raise AssertionError(f"an executor isn't linked: {self.frontend.log[-4000:]}") from None
 
     def _start_executor(self, port=None):
-        executor = Service("executor", self._model, *EXECUTOR_FLAGS, *self.store.flags, port=port)
+        executor = self._service("executor", self._model, *EXECUTOR_FLAGS, *self.store.flags, port=port)
         self.started.append(self.enter_context(executor))
         return executor
 
@@ -180,7 +191,7 @@ def _auth_file(version):
     """
 
 
-def soak(model, fine_tune, requests, faults, seed=0, progress=lambda line: None):
+def soak(model, fine_tune, requests, faults, seed=0, progress=lambda line: None, service=Service):
     """One round of requests for each fault: all rounds undisturbed first, and then all with their faults.
 
     Last, the first round is sent over and over while `fine_tune` takes the place of `model`.
@@ -189,7 +200,7 @@ def soak(model, fine_tune, requests, faults, seed=0, progress=lambda line: None)
     seeds = [dice.getrandbits(48) for _ in range(requests)]
     rounds = [seeds[start::faults] for start in range(faults)]
     with Cluster() as cluster, ThreadPoolExecutor(CONCURRENCY) as clients:
-        cluster.start(model)
+        cluster.start(model, service)
         cluster.settle()
         for number, batch in enumerate(rounds, 1):
             outcomes = clients.map(lambda seed: soak_traffic.send(cluster.frontend, seed, False), batch)
@@ -239,8 +250,10 @@ def _check_rollout(cluster, fine_tune, batch, old, clients, report):
 
     sending = clients.submit(keep_sending)
     try:
-        wait_until(lambda: len(calls) >= ROLLOUT_CONCURRENCY)
-        cluster.roll_out(fine_tune)
+        for index in range(len(cluster.executors)):
+            enough = len(calls) + 3 * ROLLOUT_CONCURRENCY
+            wait_until(lambda enough=enough: len(calls) >= enough, soak_traffic.HANG_SECONDS)
+            cluster.replace(index, fine_tune)
     finally:
         done.set()
     sending.result()

@@ -1,5 +1,6 @@
 """The soak's requests. Each is a function of its seed, and returns what any run of it must agree on."""
 
+import contextlib
 import itertools
 import random
 import time
@@ -21,7 +22,7 @@ SHARES = {"stream": 40, "unary": 18, "cancelled": 12, "slow": 4, "score": 7, "em
 SHARES |= {"session": 12, "snapshot": 4}
 # A session that is silent for this long is parked.
 PAUSE_SECONDS = 0.7
-# One that a failed try leaves behind must be gone before the executors are checked for leaks.
+# One that a failed try can't drop must be gone before the executors are checked for leaks.
 SNAPSHOT_SECONDS = 20
 # Each tenant's token is its name. The last has so few places that it is often told to wait.
 TENANTS = ["search", "support", "research", "trial"]
@@ -177,7 +178,12 @@ def _hand_over_a_snapshot(service, prompt, dice, disturbed, options):
     start = [{"import_snapshot": {"name": name}}, {"drop_snapshot": {"name": name}}]
     rest = [{"allocate": _pages([len(pages)])}]
     rest += _decoding(range(len(pages) + 1), len(prompt), tokens, PAGE_SIZE, sample)
-    return Outcome([tokens + _run_session(service, [start, rest], disturbed, options)])
+    try:
+        return Outcome([tokens + _run_session(service, [start, rest], disturbed, options)])
+    except (Failed, grpc.RpcError):
+        with contextlib.suppress(Failed, grpc.RpcError):
+            _run_session(service, [[{"start": {"near_snapshot": name}}, start[-1]]], False, options)
+        raise
 
 
 def _pages(handles):

@@ -17,8 +17,12 @@ class _Process(_SERVER.Process):
     def poll(self):
         return self.exitcode
 
-    def wait(self):
-        self.join()
+    def wait(self, timeout=None):
+        self.join(timeout)
+        return self.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
 
 
 def _run(arguments, log):
