@@ -59,7 +59,7 @@ def make_batch(passes: Sequence[Pass], device: torch.device, padding: int = 0) -
     rows += [(0, 0, 0, PADDING_SLOT, 0, 0, 0)] * padding
     columns = dict(zip(_ROW_FIELDS, zip(*rows, strict=True), strict=True), pass_starts=starts, lists=lists)
     tensors = {name: torch.tensor(each, dtype=torch.int32, device=device) for name, each in columns.items()}
-    return Batch(**tensors, adapters=None)
+    return Batch(**tensors, adapters=None, decoding=False, long_passes=())
 
 
 def recurrent_batch(

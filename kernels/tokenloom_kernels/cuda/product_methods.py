@@ -88,7 +88,8 @@ def methods_for(shape: ProductShape, processors: int, reproducible: bool) -> dic
         return whole
     quantized, alone = shape.format in SCHEMES, not shape.matrices
     suits_cublas = alone and not (shape.float_result and shape.biased)
-    first, last = {}, {}
+    first: dict[str, Method] = {}
+    last: dict[str, Method] = {}
     if shape.fp8 and alone and not shape.float_result:
         (first if shape.rows >= _MANY_ROWS else last)["fp8"] = Method(library_products.in_fp8)
     if suits_cublas and not quantized:

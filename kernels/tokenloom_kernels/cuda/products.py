@@ -29,7 +29,7 @@ class Matmul:
 
     @property
     def rows(self) -> int:
-        sources = self.groups and self.groups.sources
+        sources = None if self.groups is None else self.groups.sources
         return len(self.x if sources is None else sources)
 
     @property

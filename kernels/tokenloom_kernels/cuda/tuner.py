@@ -122,7 +122,7 @@ def gpu_seconds(work: Callable[[], object]) -> float:
     for start, end in pairs:
         # Read and not written, or the work would pay for writing the cache back.
         filler.max()
-        torch.cuda._sleep(_HEAD_START_CYCLES)  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         start.record()
         work()
         end.record()

@@ -57,7 +57,7 @@ class Dense:
     def __call__(self, x: Vector) -> Vector:
         # Not BLAS, whose threads would spin on the kernels' cores.
         product = np.einsum("oi,i->o", self.matrix, x.astype(np.float32))
-        return np.add(product, self.bias, dtype=np.float64)
+        return np.asarray(product, np.float64) + self.bias
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class VectorNorm:
     bias: npt.NDArray[np.float32] | float = 0.0
 
     def __call__(self, x: Vector) -> Vector:
-        return np.add((x - x.mean()) / math.sqrt(x.var() + self.epsilon) * self.scale, self.bias)
+        return np.asarray((x - x.mean()) / math.sqrt(x.var() + self.epsilon) * self.scale + self.bias)
 
 
 def unit_length(x: Vector) -> Vector:
@@ -77,7 +77,7 @@ def unit_length(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    return (1 + np.tanh(x / 2)) / 2
+    return np.asarray((1 + np.tanh(x / 2)) / 2)
 
 
 # By the names of torch's modules, in lower case.
