@@ -1,6 +1,7 @@
 """The Python client's sessions on real processes, through a killed executor and a pool that is taken away."""
 
 import contextlib
+from functools import partial
 
 import pytest
 
@@ -36,9 +37,9 @@ class Stack(contextlib.ExitStack):
         self.frontend.inference.Generate(request([5] * (PAGES * 16 - 8), 2))
 
 
-def converse(client, rotary, in_flight=lambda: None, at_rest=lambda: None):
+def converse(client, rotary, adapter, in_flight=lambda: None, at_rest=lambda: None):
     """Every sample, with its log-probability. The last two arguments disturb it."""
-    with client.session() as session, session.context(range(3, 60), adapter="tuned") as context:
+    with client.session() as session, session.context(range(3, 60), adapter=adapter) as context:
         samples = list(context.generate(20, seed=1))
         branch = context.fork()
         branch.roll_back(9)
@@ -71,21 +72,23 @@ def test_a_session_gives_the_same_bits_when_it_is_replayed_or_parked(tmp_path, f
     model = write_family(tmp_path / "model", family, max_position_embeddings=512)
     write_adapter(model, tmp_path / "adapters" / "tuned")
     rotary, service = family != "qwen3_5_text", Service if flags else ForkedService
+    # Adapters aren't sharded.
+    adapter = None if "--tensor-parallel" in flags else "tuned"
+    adapter_flags = ["--adapter-dir", tmp_path / "adapters"] if adapter else []
     with ValkeyServer(tmp_path) as store, Stack() as stack:
-        flags = [*flags, *store.flags, "--adapter-dir", tmp_path / "adapters", "--session-park-seconds", 0.1]
+        flags = [*flags, *store.flags, *adapter_flags, "--session-park-seconds", 0.1]
         stack.start(model, flags, service)
         client, replays = stack.client, lambda: stack.frontend.log.count("replaying a session")
-        expected = converse(client, rotary)
-        assert (
-            converse(client, rotary, stack.take_the_pool, stack.take_the_pool) == expected and replays() == 0
-        )
+        talk = partial(converse, client, rotary, adapter)
+        expected = talk()
+        assert talk(stack.take_the_pool, stack.take_the_pool) == expected and replays() == 0
 
         def lose_the_parked_pages():
             stack.take_the_pool()
             client.clear_prefix_cache()
             store.client.flushall()
 
-        assert converse(client, rotary, stack.restart, lose_the_parked_pages) == expected and replays() == 2
+        assert talk(stack.restart, lose_the_parked_pages) == expected and replays() == 2
 
         def go_on_from_the_snapshot():
             with client.session() as session, session.context([9], snapshot="system") as context:

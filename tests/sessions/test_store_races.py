@@ -1,5 +1,7 @@
 """Snapshots and parked sessions when the store loses records, or two executors want one name."""
 
+import time
+
 import pytest
 
 from tests.sessions.test_replay import decode, sampled
@@ -34,6 +36,7 @@ def test_a_parked_session_outlives_a_store_that_also_had_its_snapshot(store, sou
         session, held = fleet.open(), fleet.rig.shared.snapshots
         session.run(import_snapshot={"name": "s"})
         session.run(forward=forward([7], 41))
+        held.expire(time.monotonic() + snapshots.COPY_SECONDS)
         park(fleet, pinned=3)
         if source == "expired":
             held.held["", "s"].expires = 0

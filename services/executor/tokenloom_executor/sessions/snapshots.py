@@ -59,9 +59,9 @@ class Snapshot:
 
     @property
     def shared(self) -> bool:
-        """Whether several handles have it, so that a copy takes no room of its own."""
+        """Whether a handle has it. Its session can be parked only while the copy stays."""
         first = self.resources[0]
-        return first.owners - self.resources.count(first) > 1
+        return first.owners > self.resources.count(first)
 
     def is_kept(self, now: float) -> bool:
         return bool(self.keepers) or now < self.kept_until
