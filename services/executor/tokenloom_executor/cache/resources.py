@@ -49,7 +49,7 @@ class Resource:
         # One bit for each slot that may be read. The others hold whatever the last holder left.
         self.written = 0
         # On a recurrent model: what was run in each slot.
-        self.inputs = manager.states and PageInputs(manager.states)
+        self.inputs = None if manager.states is None else PageInputs(manager.states)
         # How many handles and snapshots name it.
         self.owners = 0
         # How many commands in flight touch it, and how many would give it back to a handle by failing.
