@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 import transformers
 from PIL import Image, ImageFile, ImageOps
+from structlog.testing import capture_logs
 
 from tests.support.vision_models import chat, picture, saved
-from tokenloom_common.failures import RequestError, StartupError
+from tokenloom_common.failures import RequestError
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_frontend.images import files, limits, preparing
 from tokenloom_frontend.images.loading import load_processor
@@ -212,9 +213,17 @@ def test_image_size_bounds_the_longer_side(tmp_path):
     assert tiled.layout((100, 100)).crops == 5
 
 
-def test_a_processors_bad_setting_is_named(tmp_path):
-    with pytest.raises(StartupError, match=r"size\.longest_edge must be greater than 0"):
-        processor_for(tmp_path, {"model_type": "idefics3"}, {"size": {"longest_edge": 0}})
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"size": {"longest_edge": 0}}, "size.longest_edge must be greater than 0"),
+        ([], "must hold a JSON object"),
+    ],
+)
+def test_a_bad_processor_is_named_and_leaves_the_model_to_text(settings, cause, tmp_path):
+    with capture_logs() as lines:
+        assert processor_for(tmp_path, {"model_type": "idefics3"}, settings) is None
+    assert cause in lines[0]["cause"]
 
 
 def test_recent_images_are_remembered_within_a_scope_and_a_size(tmp_path, monkeypatch):

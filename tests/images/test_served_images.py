@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import json
 import shutil
 import socket
 
@@ -181,6 +182,24 @@ def test_chat_attaches_a_picture(door, tmp_path, monkeypatch, capsys):
         chat_command._converse(client, [], [], GREEDY | {"model": None})
     said = capsys.readouterr()
     assert once in said.out and "can't read 'absent.png'" in said.err
+
+
+def test_a_batch_reads_data_urls_and_goes_on_past_a_damaged_one(door, tmp_path):
+    def line(name, data):
+        content = [
+            {"type": "image_url", "image_url": {"url": data_url(data)}},
+            {"type": "text", "text": "a fox"},
+        ]
+        body = {"messages": [{"role": "user", "content": content}], **GREEDY}
+        return json.dumps({"custom_id": name, "url": "/v1/chat/completions", "body": body})
+
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("damaged", PHOTO[:-300]) + "\n" + line("whole", PHOTO))
+    result = CliRunner().invoke(app, ["batch", str(source), str(target), "--address", door.service.address])
+    assert result.exit_code == 0
+    answers = {each["custom_id"]: each for each in map(json.loads, target.read_text().splitlines())}
+    assert answers["whole"]["response"]["body"]["choices"][0]["message"]["content"] == door.expected
+    assert answers["damaged"]["error"]["param"] == "messages[0].content[0]"
 
 
 def test_requests_are_routed_by_their_pictures(door):

@@ -1,93 +1,17 @@
 """The tower among other work, on an engine in this process that turns only when told to."""
 
-import io
-from functools import cache
-
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from PIL import Image
-from safetensors.torch import load_file, save_file
 
-from tests.support.direct_model import TOLERANCE
-from tests.support.families import edited
 from tests.support.host_cuda import host_kernels
-from tests.support.toy_runner import Rig
-from tests.support.vision_models import FAMILIES, FEATURE_ID, VisionReference, chat, picture, saved
-from tokenloom.v1 import inference_pb2 as pb
+from tests.support.image_rig import LARGE, SMALL, ImageRig, expected, gap
+from tests.support.vision_models import FAMILIES, VisionReference, chat, picture, saved
 from tokenloom_common import executor_pb2
-from tokenloom_common.settings import ExecutorSettings, FrontendSettings
-from tokenloom_executor.assembly import load_runner
 from tokenloom_executor.scheduling.images import FeatureCache
-from tokenloom_frontend.text.loading import load_text
-from tokenloom_kernels.cpu import CpuKernels
 from tokenloom_kernels.cuda import CudaKernels
 from tokenloom_kernels.reference import ReferenceKernels
 
 EXACT = 0.001
-LARGE, SMALL = saved(picture(80, 80)), saved(picture(30, 20, 1))
-text_model = cache(lambda folder: load_text(FrontendSettings(model=str(folder))))
-cpu_kernels = cache(lambda: CpuKernels(1))
-
-
-class ImageRig(Rig):
-    def __init__(self, folder, kernels=None, policy="throughput", **settings):
-        self.text = text_model(folder)
-        settings = ExecutorSettings(model=str(folder), **{"kv_pages": 128} | settings)
-        super().__init__(load_runner(settings, kernels or cpu_kernels()), policy, len(self.text.pieces))
-        self.plans, submit = [], self.runner.submit
-        self.runner.submit = lambda plan: self.plans.append(plan) or submit(plan)
-
-    def ask(self, *parts, tokens=6, **fields):
-        ids, processor, crops, end = (
-            self.text.encode(chat(parts), "", None, True).ids,
-            self.text.image_processor,
-            [],
-            0,
-        )
-        for image in (Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)):
-            count = processor.layout(image.size).crop_tokens
-            for crop in processor.cut(image):
-                slot, pixels = ids.index(FEATURE_ID, end), crop.tobytes()
-                crops.append(
-                    {
-                        "slot": slot,
-                        "tokens": count,
-                        "width": crop.width,
-                        "height": crop.height,
-                        "digest": pixels,
-                    }
-                )
-                self.send(pixels=[pixels[:100], pixels[100:]])
-                end = slot + count
-        sampling = {"seed": 1, "logit_bias": {FEATURE_ID: -100}}
-        return self.generate(ids, tokens, crops=crops, sampling=sampling, logprobs=5, **fields)
-
-    def answer(self, *parts, **fields):
-        sequence = self.ask(*parts, **fields)
-        self.settle()
-        return self.outcome(sequence)
-
-    def outcome(self, sequence):
-        assert self.endings[sequence] == pb.FINISH_REASON_LENGTH
-        return self.tokens[sequence], [
-            (each.top_ids[:], each.top_logprobs[:]) for each in self.scores[sequence]
-        ]
-
-    @property
-    def crops_begun(self):
-        return sum(work.crop is not None for plan in self.plans for work in plan.tower_pieces)
-
-
-def gap(outcome, expected):
-    return max(
-        float((row[ids] - torch.tensor(ours)).abs().max())
-        for (ids, ours), row in zip(outcome[1], expected, strict=True)
-    )
-
-
-def expected(reference, outcome, *parts):
-    return reference.logprobs(reference.inputs(chat(parts)), outcome[0])
 
 
 def test_a_stream_gets_a_token_between_any_two_pieces_of_the_tower(vision_folder):
@@ -192,6 +116,7 @@ def test_gemmas_image_needs_pages_for_all_of_it_and_waits_or_is_refused(vision_f
         ("gemma3", "two_way", False),
         ("qwen3_vl", "rotary_sections", [4, 3, 1]),
         ("qwen3_5", "rotary_sections", [4, 3, 1]),
+        ("qwen3_5_moe", "rotary_sections", [4, 3, 1]),
     ],
 )
 def test_the_reference_kernels_match_closely_enough_to_show_a_small_fault(
@@ -218,67 +143,20 @@ def test_a_refused_requests_pixels_are_not_taken_for_the_next_ones(vision_folder
     assert "settings for images differ" in rig.endings[misfit].message
 
 
-def test_an_adapter_changes_the_tower_as_in_peft(vision_folder, tmp_path):
-    folder, parts = vision_folder("gemma3"), (SMALL, "a fox")
-    reference = VisionReference(folder)
-    adapted = get_peft_model(reference.model, LoraConfig(r=4, target_modules=["q_proj", "v_proj", "fc2"]))
-    for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(0, 0.1)
-    for name in ("both", "text"):
-        adapted.save_pretrained(tmp_path / name, save_embedding_layers=False)
-    path = tmp_path / "text/adapter_model.safetensors"
-    save_file({name: each for name, each in load_file(path).items() if "vision" not in name}, path)
-
-    rig = ImageRig(folder, adapter_dir=str(tmp_path))
-    rig.answer(*parts)
-
-    def adapted_gap(name):
-        sequence = rig.ask(*parts, adapter={"name": name})
-        while sequence not in rig.endings:
-            rig.turn()
-        return gap(outcome := rig.outcome(sequence), expected(reference, outcome, *parts))
-
-    assert adapted_gap("both") < TOLERANCE < adapted_gap("text")
-    rig.runner.close()
-
-
-@pytest.mark.parametrize("lacking", ["tensors", "processor", "flag"])
-def test_a_checkpoint_is_served_for_text_without_its_tower(lacking, vision_folder, tmp_path):
-    def drop(weights):
-        return {name: each for name, each in weights.items() if lacking != "tensors" or "visual" not in name}
-
-    whole = ImageRig(vision_folder("qwen3_vl"))
-    folder = edited(vision_folder("qwen3_vl"), tmp_path / "model", tensors=drop)
-    text_model(folder)
-    if lacking == "processor":
-        (folder / "preprocessor_config.json").unlink()
-    rig = ImageRig(folder, text_only=lacking == "flag")
-    refused = rig.ask(SMALL)
-    assert rig.answer("a fox") == whole.answer("a fox")
-    assert rig.endings[refused].reason == "UNSUPPORTED"
-
-
-def test_gemmas_tower_loads_under_either_of_its_names(vision_folder, tmp_path):
-    def renamed(weights):
-        old = any(".vision_model." in name for name in weights)
-        pair = ("vision_tower.vision_model.", "vision_tower.")
-        return {name.replace(*(pair if old else pair[::-1])): each for name, each in weights.items()}
-
-    folder = vision_folder("gemma3")
-    assert ImageRig(edited(folder, tmp_path / "other", tensors=renamed)).answer(SMALL) == ImageRig(
-        folder
-    ).answer(SMALL)
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_draft_model_that_sees_no_picture_changes_no_bit(family, vision_folder):
+    folder, parts = vision_folder(family), ("a fox", LARGE, "the dog")
+    rig = ImageRig(folder, speculate=str(folder))
+    assert rig.answer(*parts, tokens=30) == ImageRig(folder).answer(*parts, tokens=30)
+    assert rig.runner.draft.model.tower is None and rig.engine.stats.drafted_tokens
+    rig.assert_at_rest()
 
 
 @pytest.mark.parametrize(
-    "on_gpu", [pytest.param(False, id="host"), pytest.param(True, marks=pytest.mark.gpu, id="gpu")]
-)
-@pytest.mark.parametrize(
-    "family",
+    ("family", "on_gpu"),
     [
-        pytest.param(each, marks=[pytest.mark.large] * (each not in ("qwen3_vl", "gemma3")))
-        for each in FAMILIES
+        *(pytest.param(each, False, marks=[pytest.mark.large] * (each != "qwen3_vl")) for each in FAMILIES),
+        *(pytest.param(each, True, marks=pytest.mark.gpu) for each in FAMILIES),
     ],
 )
 def test_the_cuda_kernels_are_as_close_as_transformers_in_bfloat16(family, on_gpu, vision_folder):

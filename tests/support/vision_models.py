@@ -25,6 +25,7 @@ _TOKENS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_TILES],
     "qwen3_vl": _QWEN_TOKENS,
     "qwen3_5": _QWEN_TOKENS,
+    "qwen3_5_moe": _QWEN_TOKENS,
     "gemma3": ["<image_soft_token>", "<start_of_image>", "<end_of_image>"],
 }
 _WRITTEN = {"idefics3": "<image>", "gemma3": "<start_of_image>"}
@@ -63,7 +64,10 @@ def _config(family):
         return {"text_config": text, "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}}
     rope["partial_rotary_factor"] = 0.5
     text = (
-        SHAPES["qwen3_5_text"] | FEATURES["qwen3_5_text"] | text | {"head_dim": 32, "rope_parameters": rope}
+        SHAPES[f"{family}_text"]
+        | FEATURES[f"{family}_text"]
+        | text
+        | {"head_dim": 32, "rope_parameters": rope}
     )
     return {"text_config": text | {"partial_rotary_factor": 0.5}, "vision_config": _QWEN_TOWER}
 

@@ -13,6 +13,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from tokenloom.v1.inference_pb2 import CAPABILITY_GENERATE
 from tokenloom_common.failures import StartupError
 from tokenloom_common.logs import PROGRESS_SECONDS
 from tokenloom_common.model_files import ModelFiles
@@ -29,7 +30,7 @@ from tokenloom_executor.models.purpose import Purpose
 from tokenloom_executor.models.registry import FAMILIES
 from tokenloom_executor.models.tower_loading import add_tower
 from tokenloom_executor.models.vision.tower import VisionTower
-from tokenloom_executor.weights.checkpoint import Checkpoint
+from tokenloom_executor.weights.checkpoint import Checkpoint, TensorSpec
 from tokenloom_executor.weights.config import choose, reading
 from tokenloom_executor.weights.gguf_config import gguf_config
 from tokenloom_executor.weights.gguf_tensors import GgufCheckpoint
@@ -100,14 +101,19 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
 
     random = settings.random_weights
     checkpoint = RandomCheckpoint(kernels.device, source.dtype) if random else source.open_checkpoint()
-    tower_layers: list[Layer] = []
-    if not settings.text_only:
-        tower_layers = add_tower(model, source.files, checkpoint.skipped, settings.image_cache_megabytes)
-    if tower_layers:
-        checkpoint = source.open_checkpoint(model.tower)
     model.capabilities = source.purpose.capabilities(model, checkpoint)
-    specs = [spec for layer in scope.layers for spec in layer.tensors(checkpoint)]
-    checkpoint.check(specs)
+    specs = _checked_specs(scope, checkpoint)
+    tower_layers: list[Layer] = []
+    if CAPABILITY_GENERATE in model.capabilities and not settings.text_only:
+        tower_layers = add_tower(
+            model,
+            source.files,
+            checkpoint.skipped,
+            settings.image_cache_megabytes,
+            check=lambda tower: _checked_specs(scope, source.open_checkpoint(tower)),
+        )
+    if tower_layers:
+        specs = _checked_specs(scope, checkpoint := source.open_checkpoint(model.tower))
     if skipped := checkpoint.skipped:
         parts = sorted({re.sub(r"^((layers|blk)\.\d+|[^.]*).*", r"\1", name) for name in skipped})
         structlog.get_logger().info("skipping unused tensors", count=len(skipped), parts=parts)
@@ -126,6 +132,12 @@ def load_model(settings: ExecutorSettings, kernels: Kernels, shard: Shard | None
     model.fingerprint = "" if scope.shard.rank else fingerprint(source.files, model, settings)
     _return_freed_memory()
     return model
+
+
+def _checked_specs(scope: Scope, checkpoint: Checkpoint) -> list[TensorSpec]:
+    specs = [spec for layer in scope.layers for spec in layer.tensors(checkpoint)]
+    checkpoint.check(specs)
+    return specs
 
 
 def _return_freed_memory() -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import structlog
 from pydantic import ValidationError
 
 from tokenloom_common.failures import StartupError
@@ -25,17 +26,22 @@ PROCESSORS: dict[str, type[ImageProcessor]] = {
 
 
 def load_processor(files: ModelFiles, largest: int | None) -> ImageProcessor | None:
-    """None for a model that reads only text. `largest` is --image-size."""
+    """None for a model that reads only text, or whose settings can't be used. `largest` is --image-size."""
     config = files.read_json("config.json") or {}
     kind = PROCESSORS.get(str(config.get("model_type")))
-    if kind is None or (settings := processor_settings(files)) is None:
-        return None
     try:
+        if kind is None or (settings := processor_settings(files)) is None:
+            return None
         return kind.model_validate({"config": config, "processor": _set_values(settings), "largest": largest})
+    except StartupError as error:
+        cause = str(error)
     except ValidationError as errors:
-        error = errors.errors()[0]
-        key, problem = ".".join(map(str, error["loc"][1:])), error["msg"].replace("Input should", "must")
-        raise StartupError(f"can't prepare images for {files.name!r}: {key} {problem}") from None
+        first = errors.errors()[0]
+        cause = f"{'.'.join(map(str, first['loc'][1:]))} {first['msg'].replace('Input should', 'must')}"
+    structlog.get_logger().warning(
+        "serving only text, since images can't be prepared", model=files.name, cause=cause
+    )
+    return None
 
 
 def _set_values(settings: dict[str, Any]) -> dict[str, Any]:
