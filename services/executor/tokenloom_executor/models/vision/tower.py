@@ -19,7 +19,7 @@ from tokenloom_executor.weights.config import Config, ConfigError, Positive
 from tokenloom_kernels.interface import Heads
 
 # By device. A band is enough work to hide its Python, and little enough that nobody waits long for it.
-_BAND_PATCHES = {"cpu": 256, "cuda": 4096}
+_BAND_PATCHES = {"cpu": 512, "cuda": 4096}
 
 _for_each_channel = BeforeValidator(lambda value: value if isinstance(value, list) else [value] * 3)
 
