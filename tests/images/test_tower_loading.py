@@ -1,5 +1,7 @@
 """Which checkpoints and adapters get a tower, and what becomes of the others."""
 
+import shutil
+
 import pytest
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -11,29 +13,49 @@ from tests.support.image_rig import LARGE, SMALL, ImageRig, expected, gap
 from tests.support.vision_models import VisionReference
 
 
-def test_an_adapter_changes_the_tower_as_in_peft(vision_folder, tmp_path):
-    folder, parts = vision_folder("gemma3"), (SMALL, "a fox")
-    reference = VisionReference(folder)
-    adapted = get_peft_model(reference.model, LoraConfig(r=4, target_modules=["q_proj", "v_proj", "fc2"]))
+def save_adapter(model, targets, folder):
+    adapted = get_peft_model(model, LoraConfig(r=4, target_modules=targets))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 0.1)
-    for name in ("both", "text"):
-        adapted.save_pretrained(tmp_path / name, save_embedding_layers=False)
-    path = tmp_path / "text/adapter_model.safetensors"
-    save_file({name: each for name, each in load_file(path).items() if "vision" not in name}, path)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
 
+
+def ended(rig, part, adapter):
+    sequence = rig.ask(part, "a fox", adapter={"name": adapter})
+    while sequence not in rig.endings:
+        rig.turn()
+    return sequence
+
+
+def test_an_adapter_changes_the_tower_as_in_peft(vision_folder, tmp_path):
+    reference = VisionReference(folder := vision_folder("gemma3"))
+    save_adapter(reference.model, ["q_proj", "v_proj", "fc2"], tmp_path / "both")
+    path = shutil.copytree(tmp_path / "both", tmp_path / "text") / "adapter_model.safetensors"
+    save_file(without("vision")(load_file(path)), path)
     rig = ImageRig(folder, adapter_dir=str(tmp_path))
-    rig.answer(*parts)
+    rig.answer(SMALL, "a fox")
 
     def adapted_gap(name):
-        sequence = rig.ask(*parts, adapter={"name": name})
-        while sequence not in rig.endings:
-            rig.turn()
-        return gap(outcome := rig.outcome(sequence), expected(reference, outcome, *parts))
+        outcome = rig.outcome(ended(rig, SMALL, name))
+        return gap(outcome, expected(reference, outcome, SMALL, "a fox"))
 
     assert adapted_gap("both") < TOLERANCE < adapted_gap("text")
     rig.runner.close()
+
+
+def test_an_adapter_of_the_patch_embedding_serves_text_and_refuses_images(vision_folder, tmp_path):
+    """Release 0.1.0 ignored an adapter's tensors for the tower."""
+    reference = VisionReference(folder := vision_folder("gemma3"))
+    save_adapter(reference.model, ["q_proj", "patch_embedding"], tmp_path / "patches")
+    rig = ImageRig(folder, adapter_dir=str(tmp_path))
+    refused, text = (ended(rig, part, "patches") for part in (SMALL, "a fox"))
+    error = rig.endings[refused]
+    assert error.reason == "BAD_ADAPTER" and "patch_embedding" in error.message
+    released = ImageRig(folder, adapter_dir=str(tmp_path), text_only=True)
+    assert rig.outcome(text) == released.outcome(ended(released, "a fox", "patches")) != rig.answer("a fox")
+    rig.runner.close()
+    released.runner.close()
 
 
 def without(words):
@@ -45,7 +67,7 @@ def without(words):
     [
         ({"tensors": without("vision_tower")}, "{}", "has no tensor 'vision_tower."),
         ({"tensors": without("multi_modal_projector")}, "{}", "has no tensor 'multi_modal_projector."),
-        ({"drop": ["vision_config"]}, "{}", "don't make whole tokens"),
+        ({"drop": ["vision_config"]}, "{}", "has shape"),
         ({"vision_config": {"hidden_act": "quick_gelu"}}, "{}", "vision_config.hidden_act"),
         ({}, None, "has no preprocessor_config.json"),
         ({}, "{", "isn't valid JSON"),

@@ -160,10 +160,10 @@ class Intake:
                 request.cleanups.append(lease.release)
             digest, crops = lease.digest if lease else b"", []
             if images := request.images:
-                images.scope, crops = (
-                    scope + digest,
-                    [(each.slots.start, each.digest) for each in images.crops],
-                )
+                if lease and lease.image_refusal:
+                    raise RequestError("BAD_ADAPTER", lease.image_refusal, adapter=adapter.name)
+                images.scope = scope + digest
+                crops = [(each.slots.start, each.digest) for each in images.crops]
             request.keys = PrefixKeys.start(self._identity + scope, digest, crops)
             start()
 

@@ -21,6 +21,7 @@ class PackedAdapter:
     table: Tensor
     memory: Tensor
     digest: bytes
+    image_refusal: str
 
 
 def lay_out(lora: Lora, sites: int, dtype: torch.dtype, salt: bytes) -> PackedAdapter:
@@ -34,7 +35,7 @@ def lay_out(lora: Lora, sites: int, dtype: torch.dtype, salt: bytes) -> PackedAd
     memory = torch.cat(pieces)
     digest = hashlib.sha256(repr((table, salt)).encode())
     digest.update(memory.view(torch.uint8).numpy().data)
-    return PackedAdapter(torch.tensor(table, dtype=torch.int32), memory, digest.digest())
+    return PackedAdapter(torch.tensor(table, dtype=torch.int32), memory, digest.digest(), lora.image_refusal)
 
 
 @dataclass(eq=False)
@@ -44,6 +45,8 @@ class Lease:
     slot: int
     # Of the weights as the kernels see them, and of the noise's settings.
     digest: bytes
+    # Empty if it can be used with images.
+    image_refusal: str
     _on_release: Callable[["Lease"], None]
 
     def release(self) -> None:
@@ -57,6 +60,7 @@ class _Resident:
     start: int
     end: int
     digest: bytes
+    image_refusal: str
     leases: set[Lease] = field(default_factory=set)
 
 
@@ -110,7 +114,7 @@ class AdapterMemory:
                 resident.leases.discard(lease)
                 self._changed.notify_all()
 
-        lease = Lease(resident.slot, resident.digest, release)
+        lease = Lease(resident.slot, resident.digest, resident.image_refusal, release)
         resident.leases.add(lease)
         self._residents[key] = resident
         return lease
@@ -123,5 +127,6 @@ class AdapterMemory:
         ends = [*sorted(each.start for each in staying), len(self.memory)]
         for start, end in zip(starts, ends, strict=True):
             if slots and end - start >= len(packed.memory):
-                return _Resident(min(slots), start, start + len(packed.memory), packed.digest)
+                end = start + len(packed.memory)
+                return _Resident(min(slots), start, end, packed.digest, packed.image_refusal)
         return None

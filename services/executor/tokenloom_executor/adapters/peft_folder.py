@@ -1,10 +1,10 @@
-"""Reads a PEFT LoRA folder. An adapter is applied in full or refused."""
+"""Reads a PEFT LoRA folder. All that bears on a request is applied, or the request is refused."""
 
 import os
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,6 +15,7 @@ from tokenloom_common.failures import RequestError, StartupError
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_executor.adapters.directory import CONFIG_FILE, WEIGHTS_FILE
 from tokenloom_executor.layers.linear import Site
+from tokenloom_executor.models.model import Model
 from tokenloom_executor.weights.checkpoint import Listing, bare_name, match_listings
 from tokenloom_executor.weights.config import Config, ConfigError, Count, Positive, reading
 from tokenloom_executor.weights.safetensors_files import list_tensors, open_safetensors, read_tensor
@@ -64,9 +65,22 @@ class Lora:
     pairs: list[Pair]
     # float32, under the names that the file gives them.
     tensors: dict[str, Tensor]
+    # Why its tensors for the vision tower were left out, if they were.
+    image_refusal: str = ""
 
 
-def read_lora(folder: Path, sites: Mapping[str, Site], unused: str | None, max_elements: int) -> Lora:
+def read_lora(folder: Path, model: Model, max_elements: int) -> Lora:
+    """Text never meets the tower, so tensors for it that can't be applied bar only images."""
+    try:
+        return _read(folder, model.sites, model.unused_tensors, max_elements)
+    except RequestError as error:
+        if model.tower is None:
+            raise
+        lora = _read(folder, model.sites, model.tower.own_tensors, max_elements)
+        return replace(lora, image_refusal=f"adapter {folder.name!r} takes only text: {error}")
+
+
+def _read(folder: Path, sites: Mapping[str, Site], unused: str | None, max_elements: int) -> Lora:
     try:
         settings = ModelFiles(str(folder)).read_json(CONFIG_FILE) or {}
         with reading(folder / CONFIG_FILE):

@@ -38,7 +38,7 @@ class _Key:
 class AdapterStore:
     def __init__(self, folder: str, megabytes: int, model: Model) -> None:
         self._directory = AdapterDirectory(folder)
-        self._sites, unused, kernels = model.sites, model.unused_tensors, model.scope.kernels
+        self._sites, kernels = model.sites, model.scope.kernels
         dtype = kernels.narrow_dtype
         elements = megabytes * 2**20 // dtype.itemsize
         if elements >= 2**31:
@@ -50,7 +50,7 @@ class AdapterStore:
             raise StartupError(f"{kernels.device} has no room for --adapter-megabytes {megabytes}") from error
         self.table, self.memory = self._arena.table, self._arena.memory
         # Every member of a population reads the same version of the same files.
-        self._read = lru_cache(1)(lambda folder, version: read_lora(folder, self._sites, unused, elements))
+        self._read = lru_cache(1)(lambda folder, version: read_lora(folder, model, elements))
         # Two threads, so that a request for a loaded adapter never queues behind a load.
         self._finder = ThreadPoolExecutor(1, "adapter-finder")
         self._loader = ThreadPoolExecutor(1, "adapter-loader")

@@ -121,16 +121,18 @@ class CachedJob(Job[Progress]):
     def plan(self, step: Step) -> Progress | None:
         cache, start, first = self.cache, self.planned, None
         outputs_start = max(start, self.next_output)
-        end = cache.grow(min(len(self.tokens), start + step.rows_left))
+        end, images = min(len(self.tokens), start + step.rows_left), self.request.images
+        # All pages are taken first, since the step must have room for their tables.
+        end = min(end, cache.grow(images.reach(end - 1) if images else end))
         if (room := self.output_room(step)) < 1:
             return None
         if self.repeating and (repeat := cache.repeat()):
             state, copies = repeat
             step.copy_blocks(copies)
             first, self.repeating, room = self.add_outputs(step, state, start - 1, 1), False, room - 1
-        end, images, pieces = min(end, outputs_start + room), self.request.images, len(step.plan.tower_pieces)
+        end, pieces = min(end, outputs_start + room), len(step.plan.tower_pieces)
         if images:
-            end = images.prepare(self, step, range(start, end), self.request.adapter_slot, cache.grow)
+            end = images.prepare(self, step, range(start, end), self.request.adapter_slot, cache.capacity)
         if end <= start:
             return None if first is None and pieces == len(step.plan.tower_pieces) else (first or 0, start)
         state = step.add_pass(self.tokens[start:end], start, cache, self.request.adapter_slot)

@@ -1,7 +1,7 @@
 """The images in a request's prompt, and what they add to a job's passes."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from tokenloom_executor.cache.specs import CacheLayout, WindowSpec, pages_for
@@ -46,12 +46,10 @@ class PromptImages:
             if isinstance(spec, WindowSpec)
         )
 
-    def prepare(
-        self, job: Hashable, step: Step, slots: range, adapter: int, grow: Callable[[int], int]
-    ) -> int:
+    def prepare(self, job: Hashable, step: Step, slots: range, adapter: int, capacity: int) -> int:
         """Plans the tower's work for a pass over `slots`, and returns where that pass must end.
 
-        The pass has to be added next. `grow` takes pages for up to some length, and returns the room.
+        The pass has to be added next. `capacity` is how many slots the job has pages for.
         """
         start, end, plan = slots.start, slots.stop, step.plan
         for own, digest, crop in self.crops[bisect_right(self._ends, start) :]:
@@ -65,7 +63,7 @@ class PromptImages:
                 end = min(end, start + step.rows_left)
             if entry.pieces_left or end <= first:
                 return first
-            if self.tower.two_way_tokens and end < own.stop and (end := grow(own.stop)) < own.stop:
+            if (end := max(end, self.reach(first))) > capacity:
                 return first
             row, last = len(plan.tokens) + first - start, min(end, own.stop)
             columns = crop.width // self.tower.token_side
