@@ -19,9 +19,10 @@ install: .venv/has-runtime $(BIN)/tokenloom
 run: install $(if $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),.venv/has-cuda)
 	@exec $(BIN)/python scripts/run.py "$(MODEL)" "$(PORT)" "$(HTTP_PORT)"
 
+# Tests often wait on other processes, so three workers fill two cores.
 # Reordered by their number of tests, the slowest files would come last and leave a core idle.
 test: install .venv/has-test $(VALKEY)
-	$(BIN)/pytest -m "not large" --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -m "not large" --numprocesses 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-large: install .venv/has-test $(VALKEY)
 	$(BIN)/pytest -m large $(ARGS)
