@@ -42,3 +42,18 @@ def test_streams_write_in_order_and_only_a_few_in_a_turn_of_the_loop():
         assert lone.is_set()
 
     asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_new_calls_go_ahead_of_held_writes_but_cannot_starve_them():
+    async def run():
+        pacer, writers = Pacer(), [asyncio.Event() for _ in range(48)]
+        for writer in writers:
+            pacer.wake(writer)
+        pacer.note_call()
+        await asyncio.sleep(0)
+        assert not writers[16].is_set()
+        while not writers[-1].is_set():
+            pacer.note_call()
+            await asyncio.sleep(0)
+
+    asyncio.run(asyncio.wait_for(run(), 60))

@@ -120,6 +120,7 @@ class InferenceCalls:
         return response
 
     async def _prepare(self, request: pb.GenerateRequest, call: Call, pacer: Pacer | None) -> GenerateJob:
+        self._pacer.note_call()
         model = self._begin(request, call)
         work, assemblers = await self._workers.read(request, requests.generation, model, call)
         if pacer is None:
