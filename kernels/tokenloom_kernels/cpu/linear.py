@@ -121,6 +121,8 @@ def _multiply_tile(job: Product, tile: Tile, ahead: Lookahead, code: Constant) -
 @cache
 def _operation(layout: Layout) -> Operation:
     code = LAYOUTS.index(layout)
+    # A block whose scales come last, as Q6_K's do, is read from its end, so all of it must have been fetched.
+    lead = LANES * layout.scheme.block_bytes if layout.format in SCHEMES and layout.scheme.head.start else 0
 
     def _multiply(args: Longs, task: int, thread: int) -> None:
         job = read(Product, args)
@@ -139,7 +141,7 @@ def _operation(layout: Layout) -> Operation:
         first, end = share((job.panels + streams - 1) // streams, job.parts, task % job.parts)
         steps, last_panel, tiles = end - first, min(end * streams, job.panels) - 1, end_tile - first_tile
         # Several tiles fetch the next panel between them, so that memory is busy while they all compute.
-        start = PREFETCH_BYTES // streams if tiles == 1 else job.panel_bytes
+        start = lead + PREFETCH_BYTES // streams if tiles == 1 else job.panel_bytes
         portion = 0 if tiles == 1 else job.panel_bytes // tiles
         pace = (CACHE_LINE + tiles - 1) // tiles
         for step in range(steps):
