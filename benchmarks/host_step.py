@@ -7,7 +7,6 @@ import argparse
 import gc
 import statistics
 import time
-from types import SimpleNamespace
 
 import torch
 
@@ -21,6 +20,7 @@ from tokenloom_kernels.interface import Heads
 from tokenloom_kernels.reference import ReferenceKernels
 
 VOCAB_SIZE = 128256
+MAX_TOKENS = 1 << 16
 
 
 class NoKernels(ReferenceKernels):
@@ -28,11 +28,18 @@ class NoKernels(ReferenceKernels):
         pass
 
 
+class NoAttention:
+    heads = Heads(1, 1, 1, 1.0)
+
+    def cache_spec(self, context_length):
+        return NoModel.cache_layout.specs[0]
+
+
 class NoModel:
     fingerprint = ""
     config_digest, pooler, capabilities, rotaries, cache_layout = b"", Pooler(), (), (), toy_layout()
     scope = Scope(NoKernels(), Shard())
-    attention_layers = (SimpleNamespace(heads=Heads(1, 1, 1, 1.0)),)
+    attention_layers, tower = (NoAttention(),), None
 
 
 def idle_rig(pages):
@@ -46,9 +53,9 @@ def idle_rig(pages):
 
 
 def measure(requests, prompt_length, steps=128):
-    rig = idle_rig(requests * (prompt_length + 2 * steps) // 8)
+    rig = idle_rig((requests * (prompt_length + 2 * steps) + MAX_TOKENS) // 8)
     for number in range(requests):
-        rig.generate([number] * (prompt_length - number % 16), 1 << 16, sampling={"top_p": 0.9})
+        rig.generate([number] * (prompt_length - number % 16), MAX_TOKENS, sampling={"top_p": 0.9})
     while rig.scheduler.waiting or rig.scheduler.prefilling:
         rig.turn()
     gc.freeze()
