@@ -66,7 +66,7 @@ class ScriptedExecutor(executor_pb2_grpc.ExecutorServiceServicer):
             [],
             [],
         )
-        self.stats = link.GetStatsResponse(stats={"ready": True, "total_pages": 64})
+        self.stats = link.GetStatsResponse(stats={"ready": True, "total_pages": 64, "fingerprint": "f"})
         self.refusal, self.admin_error = refusal, None
         self.obeying = threading.Event()
         self.obeying.set()

@@ -102,7 +102,7 @@ def _executor_metrics(answers: list[executor_pb2.GetStatsResponse]) -> Iterator[
         ready.add_metric([answer.stats.address, answer.stats.model], answer.stats.ready)
     yield ready
     # Zeros for one that didn't answer would read as counters that were reset.
-    labelled = [([a.stats.address, a.stats.model], a) for a in answers if a.stats.total_pages]
+    labelled = [([a.stats.address, a.stats.model], a) for a in answers if a.stats.fingerprint]
     sessions = GaugeMetricFamily("tokenloom_executor_sessions", "Open sessions.", labels=_LABELS)
     for labels, answer in labelled:
         sessions.add_metric(labels, len(answer.stats.sessions))

@@ -50,8 +50,8 @@ class BalancerProbes:
         self._running.set(sum(stats.running for stats in ready))
         total = sum(stats.total_pages for stats in ready)
         for gauge in self._kv_use:
-            # With no executor there is no room, which must not read as idle.
-            gauge.set(sum(stats.held_pages for stats in ready) / total if total else 1)
+            # With no executor there is no room, which must not read as idle. An encoder has no pages to fill.
+            gauge.set(sum(stats.held_pages for stats in ready) / max(total, 1) if ready else 1)
 
     def _gauge(self, name: str, meaning: str) -> Gauge:
         return Gauge(f"vllm:{name}", meaning, registry=self._registry)
