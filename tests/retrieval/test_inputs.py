@@ -4,9 +4,10 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from tokenizers import Tokenizer
 from transformers import BertTokenizer
 
-from tests.support.tiny_encoders import word_piece
+from tests.support.tiny_encoders import unigram, word_piece
 from tests.support.tiny_models import CORPUS, EOS_ID, VOCAB_SIZE, write_tokenizer
 from tokenloom.v1 import inference_pb2 as pb
 from tokenloom_common import executor_pb2
@@ -50,12 +51,41 @@ def test_the_tokenizers_own_limit_and_side_are_kept(side, tmp_path):
     model = model_of(tmp_path, tokenizer_config={"truncation_side": side, "model_max_length": 21})
     texts = [LONG, " " * 3000 + CORPUS[0] + " " * 3000, *("fox " * count + "dog" for count in (17, 18, 19))]
     assert ids_of(work_for(model, *texts, truncate=True)) == theirs(texts, truncation=True).input_ids
-    pairs = retrieval.reranking(
-        pb.RerankRequest(query=CORPUS[1], documents=texts, truncate=True), model, CALL
-    )
-    expected = theirs([CORPUS[1]] * len(texts), texts, truncation=True)
+    as_ids = pb.EmbedRequest(inputs=[{"tokens": {"ids": theirs(LONG).input_ids}}], truncate=True)
+    assert ids_of(retrieval.embedding(as_ids, model, CALL)) == theirs([LONG], truncation=True).input_ids
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("limit", [21, 22])
+@pytest.mark.parametrize("query", [CORPUS[1], "quick " * 300], ids=["short", "long"])
+def test_the_longer_of_a_pair_is_cut_first(side, limit, query, tmp_path):
+    """A text's start may have more tokens than another's, though the whole has fewer."""
+    theirs = word_piece()
+    theirs.save_pretrained(tmp_path)
+    theirs.truncation_side, theirs.model_max_length = side, limit
+    model = model_of(tmp_path, tokenizer_config={"truncation_side": side, "model_max_length": limit})
+    texts = [LONG, "fox " * 17, *(word * count for word in ("a ", "quick    ") for count in (299, 300, 301))]
+    pairs = retrieval.reranking(pb.RerankRequest(query=query, documents=texts, truncate=True), model, CALL)
+    expected = theirs([query] * len(texts), texts, truncation=True)
     assert ids_of(pairs) == expected.input_ids
     assert list(pairs.second_segments) == [types.index(1) for types in expected.token_type_ids]
+
+
+@pytest.mark.parametrize(("make", "end"), [(word_piece, "[SEP]"), (unigram, "</s>")])
+def test_a_spelled_end_and_long_runs_of_few_tokens_are_read_as_the_tokenizer_does(make, end, tmp_path):
+    make().save_pretrained(tmp_path)
+    texts = [f"fox {end}", end, "fox" + " " * 70_000 + "dog", "fox " + "日" * 70_000 * (make is unigram)]
+    assert ids_of(work_for(model_of(tmp_path), *texts)) == make()(texts).input_ids
+
+
+def test_lower_case_spares_special_tokens_and_has_no_final_sigma(tmp_path):
+    write_tokenizer(tmp_path)
+    cased = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    model = model_of(tmp_path, sentence_bert_config={"do_lower_case": True})
+    expected = [cased.encode(text).ids for text in ("the fox", "οδοσ")]
+    assert ids_of(work_for(model, "The FOX", "ΟΔΟΣ")) == expected
+    word_piece().save_pretrained(tmp_path)
+    assert ids_of(work_for(model_of(tmp_path), "A [SEP] B")) == word_piece()(["a [SEP] b"]).input_ids
 
 
 @pytest.mark.parametrize("lower_case", [False, True])

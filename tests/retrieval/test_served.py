@@ -176,8 +176,32 @@ def test_a_model_lists_what_it_can_do_and_says_so_when_asked_for_more(served):
     ]:
         assert error.reason == "UNSUPPORTED" and ability in error.message
     assert all(executor.ready for executor in client.stats())
-    # An encoder has no pages to take a share of.
-    assert httpx.get(f"{served.url}/metrics").is_success
+    tokenized = httpx.post(f"{served.url}/tokenize", json={"model": encoder, "prompt": "a"})
+    assert tokenized.json()["max_model_len"] == LIMIT
+
+
+def test_a_long_document_is_cut_where_coheres_clients_expect_it(served):
+    def post(path, **fields):
+        body = {"model": served.names["bert"], "query": "fox", "documents": [LONG]}
+        return httpx.post(served.url + path, json=body | fields).json()
+
+    cut = post("/v1/rerank", truncate=True)["results"]
+    assert post("/v2/rerank")["results"] == post("/rerank", max_tokens_per_doc=CONTEXT)["results"] == cut
+    for answer in post("/v1/rerank"), post("/v2/rerank", truncate=False), post("/rerank", truncation=True):
+        assert "set truncate" in answer["error"]["message"]
+    assert f"{CONTEXT} tokens" in post("/v2/rerank", max_tokens_per_doc=CONTEXT - 1)["error"]["message"]
+
+
+def test_a_lone_encoder_names_itself_and_has_metrics_with_no_pages(served):
+    model, ports = served.names["encoder"], (free_port(), free_port())
+    [executor] = (each.address for each in served.client.stats() if each.model == model)
+    flags = "--executor", executor, "--http-port", ports[0], "--metrics-port", ports[1]
+    with ForkedService("frontend", model, *flags) as frontend:
+        frontend.wait_ready()
+        door, metrics = (f"http://127.0.0.1:{port}" for port in ports)
+        assert httpx.post(f"{door}/v1/embeddings", json={"input": "a"}).json()["model"] == model
+        assert "vllm:kv_cache_usage_perc 0.0" in httpx.get(f"{door}/metrics").text
+        assert "tokenloom_executor_waiting{" in httpx.get(f"{metrics}/metrics").text
 
 
 @pytest.mark.parametrize(

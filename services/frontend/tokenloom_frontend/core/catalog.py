@@ -60,11 +60,21 @@ class ServedModel:
         return self.welcome.embedding_size or self.info.hidden_size
 
     @property
+    def generates(self) -> bool:
+        return inference_pb2.CAPABILITY_GENERATE in self.capabilities
+
+    @property
     def input_length(self) -> int:
         """The most tokens of one input to Embed or Rerank. Its makers may have set less than the context."""
         settings, context = self.text.retrieval, self.info.context_length
-        generates = inference_pb2.CAPABILITY_GENERATE in self.capabilities
-        return min(context, settings.max_tokens or (not generates and settings.tokenizer_limit) or context)
+        return min(
+            context, settings.max_tokens or (not self.generates and settings.tokenizer_limit) or context
+        )
+
+    @property
+    def listed_length(self) -> int:
+        """The length that a client should cut its input to."""
+        return self.info.context_length if self.generates else self.input_length
 
     def require(self, capability: inference_pb2.Capability) -> None:
         require_capability(capability, self.capabilities, self.name)

@@ -162,11 +162,10 @@ async def _describe(model: ServedModel, account: Account) -> pb.Model:
     described.name = model.name
     described.eos_token_ids[:] = model.text.eos_ids
     described.fingerprints[:] = model.pool.fingerprints
-    if pb.CAPABILITY_GENERATE in model.capabilities:
+    described.context_length = model.listed_length
+    if model.generates:
         images = [pb.CAPABILITY_IMAGES] if model.text.image_processor and model.welcome.reads_images else []
         described.capabilities[:] = sorted([*model.capabilities, *model.text.capabilities, *images])
-    else:
-        described.context_length = model.input_length
     described.limits.max_message_bytes = MAX_MESSAGE_BYTES
     described.limits.max_choices = limits.MAX_CHOICES
     described.limits.max_inputs = limits.MAX_INPUTS

@@ -19,7 +19,7 @@ def embedding(request: pb.EmbedRequest, model: ServedModel, call: Call) -> execu
     work = _new_work(request, request.cache_salt, call)
     limits.check_inputs(len(request.inputs), "inputs")
     check_at_most(request.dimensions, model.embedding_size, "dimensions")
-    if request.pooling == pb.POOLING_FIRST and pb.CAPABILITY_GENERATE in model.capabilities:
+    if request.pooling == pb.POOLING_FIRST and model.generates:
         problem = f"pooling can't be POOLING_FIRST: that is for encoders, and {model.name} is a decoder"
         raise RequestError("UNSUPPORTED", problem, field="pooling")
     limits.check_chats(request.inputs, "inputs")
@@ -43,10 +43,12 @@ def reranking(request: pb.RerankRequest, model: ServedModel, call: Call) -> exec
     work.rerank = True
     limits.check_inputs(len(request.documents), "documents")
     reader, total = _InputReader(model, request.truncate), 0
-    query = reader.half(model.text.retrieval.default_prompt + request.query, "query")
+    # A cut depends on which text is longer, so the query is read whole, and each document at least as far.
+    query = reader.half(model.text.retrieval.default_prompt + request.query, limits.MAX_IDS, "query")
+    needed = max(len(query), model.input_length)
     for index, document in enumerate(request.documents):
         field = f"documents[{index}]"
-        ids, second_segment = reader.pair(query, reader.half(document, field), field)
+        ids, second_segment = reader.pair(query, reader.half(document, needed, field), field)
         check_count("documents", total := total + len(ids), limits.MAX_INPUT_TOKENS, "tokens with the query")
         work.inputs.add(ids=ids)
         work.second_segments.append(second_segment)
@@ -97,30 +99,29 @@ class _InputReader:
     def prefix_length(self, prefix: str) -> int:
         if not prefix:
             return 0
-        ids = self._text.encode(pb.Prompt(text=self._cased(prefix)), "prompt_name").ids
+        ids = self._text.encode(pb.Prompt(text=prefix), "prompt_name").ids
         return len(ids) - len(self._text.trailing_ids)
 
     def text(self, text: str, field: str) -> list[int]:
         def encode(part: str, limit: int) -> list[int]:
-            return self._text.encode(pb.Prompt(text=part), field, limit).ids
+            return self._text.encode_text(part, f"{field}.text", limit, repeats_end=not self._model.generates)
 
         # With a tokenizer that adds nothing, an empty text would have no state to pool.
-        ids = self._enough_of(text, encode, field) or self._text.eos_ids[:1]
-        if self._truncate and len(ids) > self._room:
-            first, end = len(self._text.leading_ids), len(ids) - len(self._text.trailing_ids)
-            ids = [*ids[:first], *self._cut(ids[first:end], self._room - first - len(ids[end:])), *ids[end:]]
-        return self._checked(ids, field)
+        ids = self._enough_of(text, encode, self._room, field) or self._text.eos_ids[:1]
+        return self._checked(self._fitted(ids), field)
 
     def other(self, prompt: pb.Prompt, field: str) -> list[int]:
         """Tokens, or a chat."""
         if not self._truncate:
             self._check_fits(len(prompt.tokens.ids), field)
         ids = self._text.encode(prompt, field, limits.MAX_IDS if self._truncate else self._room).ids
-        return self._checked(self._cut(ids, self._room) if self._truncate else ids, field)
+        return self._checked(self._fitted(ids), field)
 
-    def half(self, text: str, field: str) -> list[int]:
+    def half(self, text: str, count: int, field: str) -> list[int]:
         """One text of a pair. A special token that it spells stays text, so it can't pose as the other."""
-        ids = self._enough_of(text, lambda part, limit: self._text.encode_plain(part, field, limit), field)
+        ids = self._enough_of(
+            text, lambda part, limit: self._text.encode_plain(part, field, limit), count, field
+        )
         if not self._truncate:
             self._check_fits(len(ids), field)
         return ids
@@ -137,26 +138,31 @@ class _InputReader:
         ids = self._checked([*first, *document, *after] or self._text.eos_ids[:1], field, " with the query")
         return ids, len(ids) if typed_separators is None else len(first) - typed_separators
 
-    def _enough_of(self, text: str, encode: Callable[[str, int], list[int]], field: str) -> list[int]:
-        """Of a text that will be cut, only so much is encoded that the tokens at its torn end go too."""
+    def _enough_of(
+        self, text: str, encode: Callable[[str, int], list[int]], count: int, field: str
+    ) -> list[int]:
+        """Of a text that will be cut, only `count` tokens are needed, and a margin for its torn end."""
         if self._settings.wants_chats:
             problem = (
                 f"{field} can't be plain text: {self._model.name} was trained on its chat template's output"
             )
             raise RequestError("UNSUPPORTED", problem, field=field)
         if not self._truncate:
-            return encode(self._cased(text), self._room)
+            return encode(text, self._room)
         chars = 8 * self._room
         while True:
-            ids = encode(
-                self._cased(text[-chars:] if self._settings.cuts_start else text[:chars]), limits.MAX_IDS
-            )
-            if chars >= len(text) or len(ids) > 2 * self._room:
+            ids = encode(text[-chars:] if self._settings.cuts_start else text[:chars], limits.MAX_IDS)
+            if chars >= len(text) or len(ids) > count + self._room:
                 return ids
             chars *= 2
 
-    def _cased(self, text: str) -> str:
-        return text.lower() if self._settings.lower_case else text
+    def _fitted(self, ids: list[int]) -> list[int]:
+        if not self._truncate or len(ids) <= self._room:
+            return ids
+        leading, trailing = self._text.leading_ids, self._text.trailing_ids
+        first = len(leading) * (ids[: len(leading)] == leading)
+        end = len(ids) - len(trailing) * (ids[len(ids) - len(trailing) :] == trailing)
+        return [*ids[:first], *self._cut(ids[first:end], self._room - first - len(ids[end:])), *ids[end:]]
 
     def _cut(self, ids: list[int], count: int) -> list[int]:
         return ids[max(0, len(ids) - count) :] if self._settings.cuts_start else ids[: max(0, count)]

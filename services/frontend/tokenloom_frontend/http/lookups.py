@@ -83,7 +83,7 @@ class TokenizeExchange(Exchange):
 
         return {
             "count": len(ids),
-            "max_model_len": model.info.context_length if model.pool.welcome else None,
+            "max_model_len": model.listed_length if model.pool.welcome else None,
             "tokens": ids,
             "token_strs": await backend.offload(len(ids), spell) if self._spells else None,
         }

@@ -28,9 +28,9 @@ def load_text(settings: FrontendSettings) -> TextModel:
     """Blocks while files download and load. Raises StartupError."""
     with _naming(f"the tokenizer of {settings.tokenizer or settings.model!r}"):
         files = ModelFiles(settings.model, settings.revision)
-        vocabulary = _vocabulary(settings, files)
-        digest, recommended = files.config_digest(), recommended_sampling(files)
         retrieval = read_retrieval_settings(files)
+        vocabulary = _vocabulary(settings, files, retrieval.lower_case)
+        digest, recommended = files.config_digest(), recommended_sampling(files)
     with _naming(f"the chat template of {settings.chat_template or settings.model!r}"):
         if settings.chat_template:
             path = Path(settings.chat_template).expanduser()
@@ -60,7 +60,7 @@ def _log_format(model: str, analysis: Analysis) -> None:
     )
 
 
-def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
+def _vocabulary(settings: FrontendSettings, files: ModelFiles, lower_case: bool) -> Vocabulary:
     eos_ids = folder.configured_eos_ids(files)
     if settings.tokenizer:
         vocabulary = _named_vocabulary(settings.tokenizer)
@@ -77,7 +77,7 @@ def _vocabulary(settings: FrontendSettings, files: ModelFiles) -> Vocabulary:
             raise ValueError("--random-weights needs a config.json with a vocab_size")
         return synthetic_vocabulary(size, eos_ids)
     else:
-        vocabulary = folder.folder_vocabulary(files)
+        vocabulary = folder.folder_vocabulary(files, lower_case)
     return dataclasses.replace(vocabulary, eos_ids=vocabulary.eos_ids + eos_ids)
 
 

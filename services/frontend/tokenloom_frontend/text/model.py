@@ -90,6 +90,16 @@ class TextModel:
         ids, chat = self._encode(prompt, field, token_limit)
         return Encoded(ids, unescape(chat.escaped) if chat else "")
 
+    def encode_text(
+        self, text: str, field: str, token_limit: int | None, repeats_end: bool = False
+    ) -> list[int]:
+        """A BOS that the text spells is never doubled. Nor is a closing id, without `repeats_end`."""
+        ids = self._tokenizer.encode(self._tokenizer.spellings.split(text), field, token_limit)
+        leading, trailing = self.leading_ids, self.trailing_ids
+        if ids[: len(leading)] != leading:
+            ids = leading + ids
+        return ids if ids[-len(trailing) :] == trailing and not repeats_end else ids + trailing
+
     def encode_plain(self, text: str, field: str, token_limit: int | None = None) -> list[int]:
         """With no special tokens, added or spelled."""
         return self._tokenizer.encode([text], field, token_limit)
@@ -151,11 +161,7 @@ class TextModel:
             case "tokens":
                 return list(prompt.tokens.ids), None
             case "text":
-                ids = tokenizer.encode(tokenizer.spellings.split(prompt.text), f"{field}.text", token_limit)
-                leading, trailing = list(tokenizer.leading_ids), list(tokenizer.trailing_ids)
-                if ids[: len(leading)] != leading:
-                    ids = leading + ids
-                return ids if ids[-len(trailing) :] == trailing else ids + trailing, None
+                return self.encode_text(prompt.text, f"{field}.text", token_limit), None
             case "chat":
                 chat = self._chats.render(prompt.chat, f"{field}.chat")
                 text = chat.escaped

@@ -3,6 +3,7 @@
 from typing import Any
 
 import tokenizers
+from tokenizers import normalizers
 
 from tokenloom_common.model_files import ModelFiles
 from tokenloom_frontend.text.vocabulary.hugging_face import HuggingFaceTokenizer
@@ -12,7 +13,7 @@ from tokenloom_frontend.text.vocabulary.tokenizer import Vocabulary
 _TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word")
 
 
-def folder_vocabulary(files: ModelFiles) -> Vocabulary:
+def folder_vocabulary(files: ModelFiles, lower_case: bool = False) -> Vocabulary:
     config = _tokenizer_config(files)
     if (description := files.read_text("tokenizer.json")) is None:
         description = _word_pieces(files)
@@ -22,6 +23,10 @@ def folder_vocabulary(files: ModelFiles) -> Vocabulary:
         except Exception as error:  # the library raises no narrower class
             raise ValueError(f"tokenizer.json is damaged: {error}") from error
         del description
+        if lower_case:
+            inner.normalizer = normalizers.Sequence(
+                [normalizers.Lowercase(), *filter(None, [inner.normalizer])]
+            )
         tokenizer = HuggingFaceTokenizer(inner, _add_tokens(inner, config), configured_vocab_size(files))
         return configured(Vocabulary(tokenizer), files)
     for name in ("tokenizer.model", "original/tokenizer.model"):

@@ -52,6 +52,8 @@ class Tokenizer(ABC):
         self.structure = self.spellings
         self._protected: Spellings | None = None
         self._longest_piece = max(map(len, pieces))
+        # WordPiece and Unigram drop spaces, so a text of any length may be few tokens.
+        self._keeps_all_text = b"   " in self._spell("a   b")
         self.adds_space = self._spell("a") == b" a"
         self._dropped_at_cut = self._find_safe_cut()
 
@@ -85,7 +87,8 @@ class Tokenizer(ABC):
         ids: list[int] = []
         for batch in self._batches(parts):
             chars = sum(len(part) if isinstance(part, str) else 1 for part in batch)
-            at_least = len(ids) + (chars // self._longest_piece if chars > _BATCH_CHARS else 0)
+            long = chars > _BATCH_CHARS and self._keeps_all_text
+            at_least = len(ids) + (chars // self._longest_piece if long else 0)
             if token_limit is not None and at_least > token_limit:
                 problem = f"{field} has at least {at_least} tokens, and the limit is {token_limit}"
                 raise RequestError("CONTEXT_OVERFLOW", problem, field=field, limit=token_limit)
