@@ -49,6 +49,8 @@ class Head(Protocol):
     def half(self, at: int) -> Any: ...
     def number(self, integer: Any) -> Any: ...
     def from_bits(self, integer: Any) -> Any: ...
+    def times(self, at: int, multiple: Any) -> Any:
+        """The half at `at`, times an integer that fits a signed byte."""
 
 
 # Each group's scale, and its minimum or None.
@@ -72,13 +74,13 @@ def six_bit_pairs(head: Head) -> Scales:
         return first & 63 if group < 4 else head.byte(8 + group) >> 4 * which & 15 | first >> 6 << 4
 
     for group in range(8):
-        yield head.half(0) * head.number(multiple(group, 0)), head.half(2) * head.number(multiple(group, 1))
+        yield head.times(0, multiple(group, 0)), head.times(2, multiple(group, 1))
 
 
 def signed_bytes(head: Head) -> Scales:
     """Sixteen signed multiples, then the half that they multiply."""
     for group in range(16):
-        yield head.half(16) * head.number((head.byte(group) + 128 & 255) - 128), None
+        yield head.times(16, (head.byte(group) + 128 & 255) - 128), None
 
 
 def signed_six_bits(head: Head) -> Scales:
@@ -86,7 +88,7 @@ def signed_six_bits(head: Head) -> Scales:
     for group in range(8):
         high = head.byte(2 + group // 4) >> group % 4 * 2 & 3
         low = head.byte(4 + group // 2) >> group % 2 * 4 & 15
-        yield head.half(0) * head.number((high << 4 | low) - 32), None
+        yield head.times(0, (high << 4 | low) - 32), None
 
 
 def float_and_zero(head: Head) -> Scales:
@@ -197,6 +199,9 @@ class _TensorHead:
 
     def from_bits(self, integer: Tensor) -> Tensor:
         return integer.view(torch.float32)
+
+    def times(self, at: int, multiple: Tensor) -> Tensor:
+        return self.half(at) * multiple
 
 
 def heads_of(blocks: Tensor, format: WeightFormat) -> Tensor:

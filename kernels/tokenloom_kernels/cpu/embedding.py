@@ -42,7 +42,7 @@ def _copy_blocks(result: Value, panel: Value, lane: Value, job: Lookup, layout: 
             values = block.floats(codes) if scheme.codes is Codes.E4M3 else block.pairs(codes) - scheme.zero
             for n in range(width):
                 weight = _lane(scales.scale(group), lane) * _lane(values, lane * width + n)
-                if scales.has_minimums:
+                if scales.minimum:
                     weight = weight - _lane(scales.minimum(group), lane)
                 result[index * scheme.size + first + n] = weight * job.scale
 

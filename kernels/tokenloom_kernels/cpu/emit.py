@@ -115,6 +115,14 @@ class Variable(Value):
         builder().store(convert(value, self.type), self._slot)
 
 
+class Spilled(Variable):
+    """One that always stays in memory. LLVM, left to choose, spills what an inner loop needs in its place."""
+
+    def __init__(self, initial: Value) -> None:
+        super().__init__(initial)
+        builder().asm(ir.FunctionType(VOID, [self._slot.type]), "", "r", [self._slot], side_effect=True)
+
+
 def convert(value: Operand, target: Any) -> Any:
     """The instruction that gives `value` as a `target`."""
     if isinstance(value, Value) and value.type == target:

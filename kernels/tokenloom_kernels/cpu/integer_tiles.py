@@ -4,16 +4,17 @@ Inputs come rounded to integers, with a scale for each 32. The sum of a group's 
 groups are added in order, so the tile's shape can't change a bit. FP8's inputs stay floats, added one by one.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numba.core import cgutils
 
 from ..blocks import BLOCK_SIZE, Codes
-from .emit import F32, I32, Value, Variable, builder, loop, unit
+from .emit import F32, I32, Spilled, Value, Variable, builder, loop, unit
 from .float_tiles import Lookahead
 from .integer_dots import add_pairs, add_quads, has_vnni, in_halves, total_of_halves
-from .panels import Layout, PanelBlock
+from .panels import Layout, Multiple, PanelBlock
 from .rounding import INTEGERS, OFFSETS, SCALE, SUM, block_words
 from .unit import LANES, Unit
 from .vectors import CACHE_LINE, fma, in_order, join, load, prefetch, splat, split, store
@@ -40,30 +41,63 @@ def shift_for(layout: Layout, unit: Unit) -> Shift:
 
 
 class GroupScales:
-    """One block's scales and minimums, worked out once and kept on the stack."""
+    """One block's scales and minimums, unpacked once onto the stack, and looked up by group."""
 
     def __init__(self, block: PanelBlock, layout: Layout) -> None:
-        groups = list(layout.scheme.scales(block))
-        self.has_minimums = groups[0][1] is not None
-        self._memory = Value(cgutils.alloca_once(builder(), splat(0.0).type, size=2 * len(groups))).to(F32)
-        for n, (scale, minimum) in enumerate(groups):
-            store(self._memory + 2 * n * LANES, scale * 256.0 if layout.scheme.codes is Codes.E4M3 else scale)
-            if minimum is not None:
-                store(self._memory + (2 * n + 1) * LANES, minimum)
+        scales, minimums = zip(*layout.scheme.scales(block), strict=True)
+        self.scale = _table(
+            [each * 256.0 for each in scales] if layout.scheme.codes is Codes.E4M3 else scales
+        )
+        self.minimum = None if minimums[0] is None else _table(minimums)
 
-    def scale(self, group: Any) -> Value:
-        return load(self._memory + 2 * LANES * group)
 
-    def minimum(self, group: Any) -> Value:
-        return load(self._memory + 2 * LANES * group + LANES)
+def _table(entries: Sequence[Any]) -> Callable[[Any], Value]:
+    if isinstance(entries[0], Multiple):
+        factor, counts = Spilled(entries[0].factor), _table([each.count for each in entries])
+        return lambda group: factor * counts(group).cast("sitofp", F32)
+    kind = entries[0].type
+    memory = Value(cgutils.alloca_once(builder(), kind, size=len(entries))).to(kind.element)
+    for n, vector in enumerate(entries):
+        store(memory + n * LANES, vector)
+    return lambda group: load(memory + group * LANES)
+
+
+class Fetcher:
+    """Prefetches the panels while a tile reads them, a span at a time."""
+
+    def __init__(self, panels: list[Value], layout: Layout, ahead: Lookahead, alone: bool) -> None:
+        self._panels, self._layout, self._pace, self._alone = panels, layout, ahead.pace, alone
+        self._bytes = LANES * layout.scheme.block_bytes * layout.span // layout.scheme.size
+        self._fetched = Variable(ahead.start)
+        self._lines: list[deque[Value]] = [deque() for _ in panels]
+
+    def begin_span(self) -> None:
+        fetched, read = self._fetched, self._bytes
+        end = fetched + (read if self._alone else (self._pace * read + (CACHE_LINE - 1)) // CACHE_LINE)
+        if self._alone:
+            # One row must fetch all that it reads. In a burst, that would stall its arithmetic.
+            lines = range(0, read, CACHE_LINE)
+            self._lines = [deque(panel + fetched + line for line in lines) for panel in self._panels]
+        else:
+            for offset in loop(fetched + (CACHE_LINE - 1) & -CACHE_LINE, end, CACHE_LINE):
+                for panel in self._panels:
+                    prefetch(panel + offset)
+        fetched.set(end)
+
+    def keep_up(self, column: int, inputs: int) -> None:
+        """Before a panel's codes are read, up to this many of the span's inputs."""
+        lines, span = self._lines[column], self._layout.span
+        while len(lines) > self._bytes * (span - inputs) // (span * CACHE_LINE):
+            prefetch(lines.popleft())
 
 
 def integer_tile(
     rows: list[Value], panels: list[Value], layout: Layout, inputs: Value, ahead: Lookahead
 ) -> Sequence[Sequence[Value]]:
-    scheme, sums = layout.scheme, [[Variable(splat(0.0)) for _ in panels] for _ in rows]
+    total = Spilled if _few_registers() and len(rows) > 2 else Variable
+    scheme, sums = layout.scheme, [[total(splat(0.0)) for _ in panels] for _ in rows]
     span, words, count = layout.span, block_words(layout.input_bits), min(scheme.group, BLOCK_SIZE)
-    fetched, span_bytes = Variable(ahead.start), LANES * scheme.block_bytes * span // scheme.size
+    fetcher = Fetcher(panels, layout, ahead, alone=len(rows) == 1)
     # Moved on by each span, so that every address is one of these plus a constant.
     starts = [Variable(row.to(I32)) for row in rows]
     for index in loop(0, inputs // scheme.size):
@@ -71,28 +105,27 @@ def integer_tile(
         scales = [GroupScales(block, layout) for block in blocks]
         start: Any
         for start in loop(0, scheme.size, span) if scheme.size > span else [0]:
-            _fetch_ahead(panels, fetched, ahead, span_bytes, alone=len(rows) == 1)
+            fetcher.begin_span()
             for first in range(0, span, count):
                 rounded = [row + first // BLOCK_SIZE * words for row in starts]
-                dots = _dots(rounded, blocks, layout, start, range(first, first + count))
+                dots = _dots(rounded, blocks, layout, start, range(first, first + count), fetcher)
                 _add_group(sums, dots, rounded, scales, layout, start // scheme.group + first // scheme.group)
             for row in starts:
                 row.set(row + span // BLOCK_SIZE * words)
     return sums
 
 
-def _fetch_ahead(panels: list[Value], fetched: Variable, ahead: Lookahead, read: int, alone: bool) -> None:
-    """Before a tile reads so many bytes of each panel. If it is `alone`, it must fetch as many."""
-    end = fetched + (read if alone else (ahead.pace * read + (CACHE_LINE - 1)) // CACHE_LINE)
-    lines = (fetched + line for line in range(0, read, CACHE_LINE))
-    for offset in lines if alone else loop(fetched + (CACHE_LINE - 1) & -CACHE_LINE, end, CACHE_LINE):
-        for panel in panels:
-            prefetch(panel + offset)
-    fetched.set(end)
+def _few_registers() -> bool:
+    return unit().bits < 512
 
 
 def _dots(
-    rounded: list[Value], blocks: list[PanelBlock], layout: Layout, start: Any, inputs: range
+    rounded: list[Value],
+    blocks: list[PanelBlock],
+    layout: Layout,
+    start: Any,
+    inputs: range,
+    fetcher: Fetcher,
 ) -> list[list[Value]]:
     """The unscaled sums of one group, or of 32 inputs of a longer one, counted from `start` in the blocks."""
     width, shift, run = layout.width, shift_for(layout, unit()), layout.planes[0].run
@@ -102,24 +135,24 @@ def _dots(
     offsets = [splat(x[word], I32) if shift.zero else nothing for x in rounded]
     dots = [[nothing if halves else offset for _ in blocks] for offset in offsets]
     # Inputs that share their bytes are taken together. With few registers, only two vectors at a time.
-    places, turn = (
-        sorted(inputs[::width], key=lambda place: place % run),
-        8 if unit().bits == 512 and width == 4 else 2,
-    )
+    places = sorted(inputs[::width], key=lambda place: place % run)
+    turn = 2 if _few_registers() or width < 4 else 8
     for first in range(0, len(places), turn):
         some = places[first : first + turn]
-        dots = [[_in_order(dot) if first else dot for dot in row] for row in dots]
+        dots = [[_in_order(dot) if first and not _few_registers() else dot for dot in row] for row in dots]
         for column, block in enumerate(blocks):
+            fetcher.keep_up(column, inputs.start + (first + len(some)) * width)
             weights = [_weights(block, block.codes(start, place), layout) for place in some]
             for row, x in zip(dots, rounded, strict=True):
                 factors = x.to(F32) if width == 1 else x + INTEGERS
                 own = [factors[place % BLOCK_SIZE // width] for place in some]
+                dot = row[column]
                 if width == 4:
-                    row[column] = add_quads(row[column], weights, own, shift.largest)
-                    continue
-                for vector, factor in zip(weights, own, strict=True):
-                    dot = row[column]
-                    row[column] = add_pairs(dot, vector, factor) if width == 2 else fma(vector, factor, dot)
+                    dot = add_quads(dot, weights, own, shift.largest)
+                else:
+                    for vector, factor in zip(weights, own, strict=True):
+                        dot = add_pairs(dot, vector, factor) if width == 2 else fma(vector, factor, dot)
+                row[column] = _in_order(dot) if _few_registers() else dot
     if halves:
         return [
             [total_of_halves(dot) + offset for dot in row] for row, offset in zip(dots, offsets, strict=True)
@@ -141,7 +174,7 @@ def _add_group(
     layout: Layout,
     group: Any,
 ) -> None:
-    factors = [(each.scale(group), each.minimum(group) if each.has_minimums else None) for each in scales]
+    factors = [(each.scale(group), each.minimum(group) if each.minimum else None) for each in scales]
     for totals, row, x in zip(sums, dots, rounded, strict=True):
         own, negated_sum = (x.to(F32)[word] for word in (SCALE, SUM))
         for total, dot, (scale, minimum) in zip(totals, row, factors, strict=True):

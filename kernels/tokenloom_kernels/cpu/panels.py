@@ -3,7 +3,7 @@
 A float panel is [inputs][LANES], or in bfloat16 [pairs of inputs][LANES][2].
 
 A quantized panel is a run of blocks, each made of LANES outputs' blocks. Their parts keep their places, and
-each is interleaved: the heads two bytes at a time, and the codes in as many bytes as one lane of a dot
+each is interleaved: the heads a byte or two at a time, and the codes in as many bytes as one lane of a dot
 product takes inputs. So packing only moves bits, and takes no more room.
 """
 
@@ -46,6 +46,11 @@ class Layout(NamedTuple):
     def width(self) -> int:
         """The inputs that a lane takes at a time."""
         return 32 // self.input_bits
+
+    @property
+    def head_width(self) -> int:
+        """A long head is mostly small integers, which are quickest to unpack as vectors of bytes."""
+        return 2 if len(self.scheme.head) in (2, 4) else 1
 
     @property
     def planes(self) -> list[Plane]:
@@ -132,7 +137,7 @@ def _interleaved_parts(blocks: Tensor, layout: Layout) -> Iterator[tuple[int, Te
     scheme = layout.scheme
     yield (
         scheme.head.start,
-        interleaved(blocks[..., scheme.head.start : scheme.head.stop], min(2, len(scheme.head))),
+        interleaved(blocks[..., scheme.head.start : scheme.head.stop], layout.head_width),
     )
     for stored, ours in zip(scheme.planes, layout.planes, strict=True):
         part = blocks[..., scheme.bytes_of(stored)]
@@ -154,6 +159,13 @@ def _permute_bits(words: Tensor, stored: Plane, ours: Plane) -> Tensor:
     return functools.reduce(torch.add, (tables[n][words[..., n].int()] for n in range(4))).view(torch.uint8)
 
 
+class Multiple(NamedTuple):
+    """A product that is left to be made. All of a block's groups have the same `factor`."""
+
+    factor: Value
+    count: Value
+
+
 class PanelBlock:
     """Reads one block of a quantized panel, in emitted code. It is the scheme's `Head`, for every lane."""
 
@@ -163,12 +175,17 @@ class PanelBlock:
         self._head = self._start + LANES * self._scheme.head.start
 
     def byte(self, at: int) -> Value:
-        if len(self._scheme.head) == 1:
-            return load(self._head).cast("zext", I32)
+        if self._layout.head_width == 1:
+            return load(self._head + at * LANES).cast("zext", I32)
         return load(self._head.to(I16) + at // 2 * LANES).cast("zext", I32) >> at % 2 * 8 & 255
 
     def half(self, at: int) -> Value:
+        if self._layout.head_width == 1:
+            return from_half((self.byte(at) | self.byte(at + 1) << 8).cast("trunc", I16))
         return from_half(load(self._head.to(I16) + at // 2 * LANES))
+
+    def times(self, at: int, multiple: Value) -> Multiple:
+        return Multiple(self.half(at), multiple.cast("trunc", I8))
 
     def number(self, integer: Value) -> Value:
         return integer.cast("sitofp", F32)

@@ -29,7 +29,10 @@ UNITS = {
     "neon-dotprod": (ARM, "+neon,+dotprod", ["sdot"]),
 }
 LAYOUTS = [
-    *(choose_layout(WeightFormat[name]) for name in ("F16", "Q8_0", "Q5_0", "IQ4_NL", "MXFP4", "FP8_32")),
+    *(
+        choose_layout(WeightFormat[name])
+        for name in ("F16", "Q8_0", "Q5_0", "Q4_K", "IQ4_NL", "MXFP4", "FP8_32")
+    ),
     Layout(WeightFormat.BF16, 16),
 ]
 
