@@ -13,7 +13,7 @@ from torch import Tensor
 from ..interface import Heads, WeightFormat
 from .attention_tiles import NO_SCORE, transposed
 from .emit import Value, Variable, cases, loop, select, unit, when
-from .float_tiles import Sums
+from .float_tiles import UNROLL, Sums
 from .native import Floats, Ints, Longs, Matrix, Rows, compiled, emitted, read, row_of
 from .rowwise import copy_row
 from .tape import Recorder
@@ -85,13 +85,15 @@ def _multiply(
     tallest = unit().float_tiling.rows
     tiles = (count + (tallest - 1)) // tallest
     short, taller = count // tiles, count % tiles
-    top = Variable(count * 0)
+    top, unrolled = Variable(count * 0), depth - depth % UNROLL
     for tile in loop(0, tiles):
         for height in cases(select(tile < taller, short + 1, short), range(1, tallest + 1)):
             lines = [top + n for n in range(height)]
             sums = Sums([[initial(result + line * LANES)] for line in lines])
-            for k in loop(0, depth):
-                sums.add([factor(line, k) for line in lines], [vectors + k * LANES], WeightFormat.F32)
+            for start, end, step in ((0, unrolled, UNROLL), (unrolled, depth, 1)):
+                for first in loop(start, end, step):
+                    for k in (first + n for n in range(step)):
+                        sums.add([factor(line, k) for line in lines], [vectors + k * LANES], WeightFormat.F32)
             for line, (total,) in zip(lines, sums.totals(), strict=True):
                 store(result + line * LANES, total)
             top.set(top + height)

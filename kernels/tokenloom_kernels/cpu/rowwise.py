@@ -219,6 +219,7 @@ class Copy(NamedTuple):
     source_rows: Ints
     width: int
     rows: int
+    tasks: int
 
 
 @emitted()
@@ -230,11 +231,14 @@ def copy_row(target: Value, source: Value, width: Value) -> None:
 @operation
 def _copy(args: Longs, task: int, thread: int) -> None:
     job = read(Copy, args)
-    for n in range(job.rows):
+    first, end = share(job.rows, job.tasks, task)
+    for n in range(first, end):
         copy_row(row_of(job.target, job.target_rows[n]), row_of(job.source, job.source_rows[n]), job.width)
 
 
 def copy_rows(
     recorder: Recorder, target: Tensor, target_rows: Tensor, source: Tensor, source_rows: Tensor
 ) -> None:
-    recorder.run(_copy, 1, Copy(target, target_rows, source, source_rows, source.shape[1], len(source_rows)))
+    rows, width = len(source_rows), source.shape[1]
+    tasks = recorder.row_tasks(rows, width)
+    recorder.run(_copy, tasks, Copy(target, target_rows, source, source_rows, width, rows, tasks))

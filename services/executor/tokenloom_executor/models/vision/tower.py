@@ -125,6 +125,7 @@ class CropRun:
         token, within = (numbers := torch.arange(count, device=device)) // merge**2, numbers % merge**2
         corners = torch.stack([token // columns, token % columns], 1) * merge
         self._places = corners + torch.stack([within // merge, within % merge], 1)
+        self._rows = numbers.int()
         self._starts = torch.arange(2, dtype=torch.int32, device=device) * count
 
         width, dtype = tower.blocks[0].attention.heads.query_columns, tower.kernels.dtype
@@ -161,5 +162,7 @@ class CropRun:
             tower.project(stage - 1, x, self.features[:, tokens], step)
         if stage < len(tower.blocks):
             block, rotary = tower.blocks[stage], tower.rotary_table(places, self._grid)
-            self._qkv[stage % 2, own] = block.attention.project(block.attention_norm(x), rotary, step=step)
+            qkv = block.attention.project(block.attention_norm(x), rotary, step=step)
+            # torch's own copy would use one thread.
+            tower.kernels.copy_rows(self._qkv[stage % 2], self._rows[own], qkv, self._rows[: len(band)])
         self._done += 1
