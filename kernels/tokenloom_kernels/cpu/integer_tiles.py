@@ -53,7 +53,7 @@ class GroupScales:
 
 def _table(entries: Sequence[Any]) -> Callable[[Any], Value]:
     if isinstance(entries[0], Multiple):
-        factor, counts = Spilled(entries[0].factor), _table([each.count for each in entries])
+        factor, counts = Spilled(entries[0].factor), _table([each.times for each in entries])
         return lambda group: factor * counts(group).cast("sitofp", F32)
     kind = entries[0].type
     memory = Value(cgutils.alloca_once(builder(), kind, size=len(entries))).to(kind.element)

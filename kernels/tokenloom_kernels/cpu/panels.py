@@ -163,7 +163,7 @@ class Multiple(NamedTuple):
     """A product that is left to be made. All of a block's groups have the same `factor`."""
 
     factor: Value
-    count: Value
+    times: Value
 
 
 class PanelBlock:
