@@ -82,9 +82,12 @@ def test_each_line_gets_what_the_http_door_would_answer_at_low_priority(door, fi
 def test_a_rerank_comes_back_in_cohere_and_jinas_shape(fake, files):
     results = [{"index": 1, "score": 0.75}, {"index": 0, "score": 0.25}]
     fake.script["Rerank"] = pb.RerankResponse(results=results, usage={"prompt_tokens": 9})
+    fake.script["ListModels"] = pb.ListModelsResponse(models=[{"name": "ranker"}])
     files.write(line("r", "/v1/rerank", query="q", documents=["a", {"text": "b"}], top_n=2))
     files.run(fake.address)
-    body, sent = files.read()[0]["response"]["body"], fake.requests[-1]
+    [sent] = [each for each in fake.requests if isinstance(each, pb.RerankRequest)]
+    body = files.read()[0]["response"]["body"]
+    assert body["model"] == "ranker"
     assert (sent.query, sent.documents, sent.top_n, body["usage"]) == (
         "q",
         ["a", "b"],
