@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from hashlib import sha256
 from itertools import pairwise
 from types import SimpleNamespace
@@ -71,7 +72,12 @@ class InFolder:
         self.settings, self._folder = {"kv_store": str(folder)}, folder
 
     def records(self):
-        return {path: path.read_bytes() for path in self._folder.rglob("*.kv")}
+        contents = {}
+        for path in self._folder.rglob("*.kv"):
+            # The client deletes a damaged record in the background.
+            with suppress(FileNotFoundError):
+                contents[path] = path.read_bytes()
+        return contents
 
     def replace(self, path, data):
         path.write_bytes(data)
